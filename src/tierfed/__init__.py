@@ -1,0 +1,1 @@
+"""Federated learning across devices, edges and a cloud."""

@@ -1,0 +1,1 @@
+"""The job, sums, server optimisers, metrics and events. Needs no PyTorch."""

@@ -1,0 +1,1 @@
+"""Readers, the schema, scaling and partitions."""

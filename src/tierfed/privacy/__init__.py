@@ -1,0 +1,1 @@
+"""Masks, Paillier, noise, the ledger and robust rules. Needs no PyTorch."""

@@ -1,0 +1,1 @@
+"""The rules of a round. No I/O: time is an argument."""

@@ -1,0 +1,1 @@
+"""Drives a whole federation inside one process."""
