@@ -1,6 +1,7 @@
 """Paillier sums in one process. Every device really encrypts, and the cloud decrypts one total."""
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -56,22 +57,23 @@ class PaillierCollector:
         parties, withheld = self._parties, []
         rows = zip(devices.tolist(), claim(self._waiting, devices), vectors, weights.tolist(), strict=True)
         for device, place, vector, weight in rows:
+            identity, start = parties.identities[device], _processor_time()
             try:
-                with parties.computing():
-                    upload = paillier.encrypt_upload(
-                        self._terms,
-                        device,
-                        parties.identities[device],
-                        vector,
-                        weight,
-                        root=self._root,
-                        min_group=parties.min_group,
-                    )
+                upload = paillier.encrypt_upload(
+                    self._terms,
+                    device,
+                    identity,
+                    vector,
+                    weight,
+                    root=self._root,
+                    min_group=parties.min_group,
+                )
             except OutOfRange:
                 withheld.append(device)
-            else:
-                parties.upstream(device, upload)
-                self._edges[place].receive(upload)
+                continue
+            parties.traffic.device_seconds += _processor_time() - start
+            parties.upstream(device, upload)
+            self._edges[place].receive(upload)
         return np.array(withheld, np.int64)
 
     def close(self) -> list[Partial]:
@@ -89,3 +91,9 @@ class PaillierCollector:
                 continue
             self._parties.traffic.edge_up += part.size
             yield part
+
+
+def _processor_time() -> float:
+    """This thread's, and that of the processes which help it with a long vector."""
+    times = os.times()
+    return time.thread_time() + times.children_user + times.children_system

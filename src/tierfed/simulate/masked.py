@@ -1,6 +1,8 @@
 """Masked sums in one process. Every device and edge runs the real protocol, each with its own keys."""
 
 import os
+import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,10 +12,10 @@ import numpy as np
 
 from tierfed.core.arrays import Floats, Ids
 from tierfed.core.sums import Partial, Traffic
+from tierfed.privacy.cores import cores
 from tierfed.privacy.fixed_point import OutOfRange
-from tierfed.privacy.masks import Device, Server, Stage
-from tierfed.privacy.masks.messages import Addressed
-from tierfed.privacy.paillier.cipher import cores
+from tierfed.privacy.masks import Device, Roster, Server, Stage
+from tierfed.privacy.masks.messages import Addressed, Advert
 from tierfed.privacy.wire import TooFew
 from tierfed.simulate.parties import Parties, Tap, claim
 
@@ -51,7 +53,8 @@ class MaskedCollector:
         statistics: bool,
     ) -> None:
         self._parties, self._drops = parties, drops
-        self._threads = cores() if length >= _THREADED_LENGTH else 1
+        self._threaded = length >= _THREADED_LENGTH
+        self._edge = threading.Lock()  # Devices work side by side, but servers take one message at a time.
         self._waiting = parties.enrol(groups)
         self._devices: dict[int, Device] = {}
         self._servers: dict[int, Server] = {}
@@ -61,32 +64,22 @@ class MaskedCollector:
                     self._servers[place] = self._share_keys(group, length, statistics)
 
     def add(self, devices: Ids, vectors: Floats, weights: Floats) -> Ids:
-        rows = zip(devices.tolist(), claim(self._waiting, devices), vectors, weights.tolist(), strict=True)
-        jobs = [
-            (device, server, vector, weight)
-            for device, place, vector, weight in rows
-            if (server := self._servers.get(place)) and self._answers(server, device)
-        ]
-
-        def mask(device: int, inbox: Any, vector: Floats, weight: float) -> Addressed | None:
+        def withholds(device: int, place: int, vector: Floats, weight: float) -> bool:
             try:
-                return self._devices[device].upload(inbox, vector, weight)
+                if server := self._servers.get(place):
+                    self._turn(
+                        server, device, lambda _, inbox: self._devices[device].upload(inbox, vector, weight)
+                    )
             except OutOfRange:
-                return None
+                return True
+            return False
 
-        withheld = []
-        with ThreadPoolExecutor(self._threads) as pool:
-            for start in range(0, len(jobs), self._threads):  # Only so many uploads exist at once.
-                ids, servers, values, counts = zip(*jobs[start : start + self._threads], strict=True)
-                inboxes = list(map(self._request, servers, ids))
-                with self._parties.computing():
-                    uploads = list((pool.map if len(ids) > 1 else map)(mask, ids, inboxes, values, counts))
-                for device, server, upload in zip(ids, servers, uploads, strict=True):
-                    if upload is None:
-                        withheld.append(device)
-                    else:
-                        self._send(server, upload)
-        return np.array(withheld, np.int64)
+        if not len(devices) == len(vectors) == len(weights):
+            raise ValueError("Each device needs one vector and one weight.")
+        columns = devices.tolist(), claim(self._waiting, devices), vectors, weights.tolist()
+        with ThreadPoolExecutor(cores()) as pool:
+            withheld = list((pool.map if self._threaded else map)(withholds, *columns))
+        return devices[np.array(withheld, bool)]
 
     def close(self) -> list[Partial]:
         self._waiting.clear()
@@ -95,8 +88,8 @@ class MaskedCollector:
             server = self._servers.pop(place)
             with suppress(TooFew):
                 server.advance()
-                self._exchange(server, Device.confirm)
-                self._exchange(server, Device.reveal)
+                self._exchange(server, lambda device, survivors: self._devices[device].confirm(survivors))
+                self._exchange(server, lambda device, quorum: self._devices[device].reveal(quorum))
                 partials.append(server.result())
         self._devices.clear()
         return partials
@@ -111,36 +104,32 @@ class MaskedCollector:
             min_group=parties.min_group,
             statistics=statistics,
         )
-        for device in server.awaited:
-            if self._answers(server, device):
-                parties.downstream(server.roster)
-                with parties.computing():
-                    self._devices[device] = Device.join(
-                        server.roster, device, parties.identities[device], min_group=parties.min_group
-                    )
-                self._send(server, self._devices[device].advert)
-        server.advance()
-        self._exchange(server, lambda device, peers: device.share(peers, parties.enrolled))
+        self._exchange(server, self._join)
+        self._exchange(server, lambda device, peers: self._devices[device].share(peers, parties.enrolled))
         return server
 
-    def _exchange(self, server: Server, answer: Callable[[Device, Any], Addressed]) -> None:
+    def _join(self, device: int, roster: Roster) -> Advert:
+        identity = self._parties.identities[device]
+        self._devices[device] = Device.join(roster, device, identity, min_group=self._parties.min_group)
+        return self._devices[device].advert
+
+    def _exchange(self, server: Server, answer: Callable[[int, Any], Addressed]) -> None:
         """Run one whole stage."""
         for device in server.awaited:
-            if self._answers(server, device):
-                request = self._request(server, device)
-                with self._parties.computing():
-                    reply = answer(self._devices[device], request)
-                self._send(server, reply)
+            self._turn(server, device, answer)
         server.advance()
 
-    def _answers(self, server: Server, device: int) -> bool:
-        return device in server.awaited and not self._drops(device, server.stage)
-
-    def _request(self, server: Server, device: int) -> Addressed:
-        request = server.request(device)
-        self._parties.downstream(request)
-        return request
-
-    def _send(self, server: Server, message: Addressed) -> None:
-        self._parties.upstream(message.device, message)
-        server.receive(message)
+    def _turn(self, server: Server, device: int, answer: Callable[[int, Any], Addressed]) -> None:
+        """Carry the server's request to a device, and its reply back."""
+        with self._edge:
+            if device not in server.awaited or self._drops(device, server.stage):
+                return
+            request = server.request(device)
+            self._parties.traffic.device_down += request.size
+        start = time.thread_time()
+        reply = answer(device, request)
+        seconds = time.thread_time() - start
+        with self._edge:
+            self._parties.traffic.device_seconds += seconds
+            self._parties.upstream(device, reply)
+            server.receive(reply)

@@ -1,8 +1,6 @@
 """What the drivers of secure sums share: enrolled identities, and a meter on the links."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -39,18 +37,6 @@ class Parties:
         self.traffic.device_up += message.size
         if self._tap:
             self._tap(sender, message)
-
-    def downstream(self, message: Message) -> None:
-        self.traffic.device_down += message.size
-
-    @contextmanager
-    def computing(self) -> Iterator[None]:
-        """Count the processor time of all threads as the devices'."""
-        start = time.process_time()
-        try:
-            yield
-        finally:
-            self.traffic.device_seconds += time.process_time() - start
 
 
 def claim(waiting: dict[int, int], devices: Ids) -> list[int]:

@@ -19,7 +19,7 @@ NONCE_SIZE = 12
 SEAL_SIZE = NONCE_SIZE + 16
 FINGERPRINT_SIZE = 16
 WORD = np.dtype("<i8")
-_BLOCK = 1 << 15  # Words masked at a time, so that they stay in the processor's cache.
+_BLOCK = 1 << 16  # Words masked at a time, so that they stay in the processor's cache.
 
 
 class KeyPair:

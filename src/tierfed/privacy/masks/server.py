@@ -79,7 +79,7 @@ class _Saved(Message, kind=12):
 
 
 class Server:
-    """Send `roster`; then, five times, `receive` replies, `advance`, and send each device its `request`.
+    """In each of five stages: send each device its `request`, `receive` the replies, and `advance`.
 
     The driver decides when to stop waiting. A message that is `Refused` changes nothing. A server that must
     outlive a crash stores `save()` before it acknowledges a message or sends a new stage's request. That
@@ -165,14 +165,16 @@ class Server:
             )
         self.stage = Stage(self.stage + 1)
 
-    def request(self, device: int) -> Tagged:
-        """What `device` must answer in this stage, from the second on."""
-        require(Stage.ADVERT < self.stage < Stage.DONE, "There is no request at this stage.")
+    def request(self, device: int) -> Roster | Tagged:
+        """What `device` must answer in this stage."""
+        require(self.stage < Stage.DONE, "The sum has ended.")
         senders = self._invited()
-        require(device in senders, f"Device {device} dropped out at an earlier stage.")
+        require(device in senders, f"Device {device} is not, or no longer, in this sum.")
         address = self.roster.sum_id, device
         request: Tagged
         match self.stage:
+            case Stage.ADVERT:
+                return self.roster
             case Stage.SHARES:
                 request = Peers(*address, tuple((peer, self._adverts[peer].keys) for peer in senders))
             case Stage.UPLOAD:

@@ -1,32 +1,22 @@
-"""Paillier's cryptosystem with g = n + 1, on GMP.
+"""Paillier's cryptosystem with g = n + 1, on GMP."""
 
-Encryption follows Damgård, Jurik and Nielsen, "A generalization of Paillier's public-key system with
-applications to electronic voting" (2010): the blinding factor is a fixed n-th power raised to a random
-exponent of half the key's length, so it can be multiplied together from a table.
-"""
-
-import os
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
-from typing import Any, Self, TypeAlias
+from functools import cached_property
+from typing import Self
 
 import gmpy2
 from gmpy2 import mpz
 
 from tierfed.core.errors import InputError
-
-Big: TypeAlias = Any  # An int or a gmpy2.mpz.
+from tierfed.privacy.cores import cores
+from tierfed.privacy.paillier.blinding import Big, blinders
 
 DEFAULT_BITS = 3072
 MIN_BITS = 2048
 MAX_BITS = 8192
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
@@ -42,31 +32,14 @@ class PublicKey:
 
     def encrypt(self, plaintexts: Sequence[Big]) -> list[Big]:
         """Encrypt integers modulo n."""
-        n, square, table = mpz(self.n), self.square, _table(self)
-        ciphertexts = []
-        for plaintext in plaintexts:
-            product = 1 + plaintext % n * n
-            for row, digit in zip(table, secrets.token_bytes(len(table)), strict=True):
-                product = product * row[digit] % square
-            ciphertexts.append(product)
-        return ciphertexts
+        factors = zip(
+            plaintexts, blinders(self.n, self.base, len(plaintexts), processes=cores()), strict=True
+        )
+        return [(1 + plaintext % self.n * self.n) * blinder % self.square for plaintext, blinder in factors]
 
     def add(self, left: Sequence[Big], right: Sequence[Big]) -> list[Big]:
         """Ciphertexts of the sums of two lists' plaintexts."""
         return [a * b % self.square for a, b in zip(left, right, strict=True)]
-
-
-@lru_cache(maxsize=2)
-def _table(key: PublicKey) -> list[list[Big]]:
-    """Row i holds base ** (digit * 256**i) for every byte."""
-    table, power = [], mpz(key.base)
-    for _ in range(-(-key.n.bit_length() // 16)):
-        row = [mpz(1)]
-        for _ in range(256):
-            row.append(row[-1] * power % key.square)
-        power = row.pop()
-        table.append(row)
-    return table
 
 
 @dataclass(frozen=True)
@@ -101,7 +74,8 @@ class PrivateKey:
             modulo_q = (1 - gmpy2.powmod_sec(ciphertext, q - 1, q * q)) // q * p_inverse % q
             return modulo_p + (modulo_q - modulo_p) * p_inverse % q * p
 
-        return _on_all_cores(one, ciphertexts)
+        with ThreadPoolExecutor(cores(), initializer=_release_gil) as pool:
+            return list(pool.map(one, ciphertexts))
 
 
 def _prime(bits: int) -> Big:
@@ -112,9 +86,5 @@ def _prime(bits: int) -> Big:
             return candidate
 
 
-def _on_all_cores(function: Callable[[Big], Big], items: Sequence[Big]) -> list[Big]:
-    def release_gil() -> None:
-        gmpy2.get_context().allow_release_gil = True
-
-    with ThreadPoolExecutor(cores(), initializer=release_gil) as pool:
-        return list(pool.map(function, items))
+def _release_gil() -> None:
+    gmpy2.get_context().allow_release_gil = True

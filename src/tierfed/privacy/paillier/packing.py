@@ -41,7 +41,8 @@ def unpack(key: PublicKey, plaintexts: Sequence[Big], count: int) -> Words:
         data = b"".join(((plaintext + offset) % key.n).to_bytes(size, "little") for plaintext in plaintexts)
     except OverflowError:
         raise ImplausibleSum("The sum is garbled: a device or an edge sent a wrong ciphertext.") from None
-    return np.frombuffer(data, "<i8")[:count] ^ _SIGN
+    words: Words = np.frombuffer(data, "<i8")[:count] ^ _SIGN
+    return words
 
 
 def write(key: PublicKey, ciphertexts: Sequence[Big]) -> bytes:

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
-from gmpy2 import mpz
+from gmpy2 import gcd, mpz
 
 from tierfed.core.arrays import Floats
 from tierfed.core.sums import Partial
@@ -38,7 +38,7 @@ class Certificate(Message, kind=32):
     def check(self) -> None:
         key = self.key
         require(MIN_BITS <= key.n.bit_length() <= MAX_BITS, f"A key takes {MIN_BITS} to {MAX_BITS} bits.")
-        hides = key.n % 2 and key.base < key.square and 1 < key.base % key.n < key.n - 1
+        hides = key.base < key.square and gcd(2 * key.base * (key.base**2 - 1), key.n) == 1
         require(hides, "This is not a Paillier key.")
 
     @classmethod
