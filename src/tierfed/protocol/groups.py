@@ -51,7 +51,8 @@ def _hosts(numbers: Ids, counts: Ids, min_group: int) -> Ids:
         return _pooled(numbers, counts, min_group)
     above = np.searchsorted(hosts, numbers).clip(max=len(hosts) - 1)
     lower, upper = hosts[(above - 1).clip(min=0)], hosts[above]
-    return np.where(abs(numbers - lower) <= abs(upper - numbers), lower, upper).astype(np.int64)
+    nearest: Ids = np.where(abs(numbers - lower) <= abs(upper - numbers), lower, upper)
+    return nearest
 
 
 def _pooled(numbers: Ids, counts: Ids, min_group: int) -> Ids:

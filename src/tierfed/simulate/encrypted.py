@@ -55,8 +55,10 @@ class PaillierCollector:
 
     def add(self, devices: Ids, vectors: Floats, weights: Floats) -> Ids:
         parties, withheld = self._parties, []
-        rows = zip(devices.tolist(), claim(self._waiting, devices), vectors, weights.tolist(), strict=True)
-        for device, place, vector, weight in rows:
+        places = claim(self._waiting, devices, vectors, weights)
+        for device, place, vector, weight in zip(
+            devices.tolist(), places, vectors, weights.tolist(), strict=True
+        ):
             identity, start = parties.identities[device], _processor_time()
             try:
                 upload = paillier.encrypt_upload(

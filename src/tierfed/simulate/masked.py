@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -15,7 +15,7 @@ from tierfed.core.sums import Partial, Traffic
 from tierfed.privacy.cores import cores
 from tierfed.privacy.fixed_point import OutOfRange
 from tierfed.privacy.masks import Device, Roster, Server, Stage
-from tierfed.privacy.masks.messages import Addressed, Advert
+from tierfed.privacy.masks.messages import Addressed, Advert, Inbox, Upload
 from tierfed.privacy.wire import TooFew
 from tierfed.simulate.parties import Parties, Tap, claim
 
@@ -65,21 +65,20 @@ class MaskedCollector:
 
     def add(self, devices: Ids, vectors: Floats, weights: Floats) -> Ids:
         def withholds(device: int, place: int, vector: Floats, weight: float) -> bool:
+            def upload(device: int, inbox: Inbox) -> Upload:
+                return self._devices[device].upload(inbox, vector, weight)
+
             try:
-                if server := self._servers.get(place):
-                    self._turn(
-                        server, device, lambda _, inbox: self._devices[device].upload(inbox, vector, weight)
-                    )
+                if place in self._servers:
+                    self._turn(self._servers[place], device, upload)
             except OutOfRange:
                 return True
             return False
 
-        if not len(devices) == len(vectors) == len(weights):
-            raise ValueError("Each device needs one vector and one weight.")
-        columns = devices.tolist(), claim(self._waiting, devices), vectors, weights.tolist()
-        with ThreadPoolExecutor(cores()) as pool:
-            withheld = list((pool.map if self._threaded else map)(withholds, *columns))
-        return devices[np.array(withheld, bool)]
+        places = claim(self._waiting, devices, vectors, weights)
+        rows = devices.tolist(), places, vectors, weights.tolist()
+        withheld = _map(withholds, *rows, threaded=self._threaded)
+        return np.array(devices[np.array(withheld, bool)])
 
     def close(self) -> list[Partial]:
         self._waiting.clear()
@@ -109,14 +108,15 @@ class MaskedCollector:
         return server
 
     def _join(self, device: int, roster: Roster) -> Advert:
-        identity = self._parties.identities[device]
-        self._devices[device] = Device.join(roster, device, identity, min_group=self._parties.min_group)
+        identity, policy = self._parties.identities[device], self._parties.min_group
+        # Sum ids are random here, so no record of earlier ones is kept.
+        self._devices[device] = Device.join(roster, device, identity, joined=set(), min_group=policy)
         return self._devices[device].advert
 
     def _exchange(self, server: Server, answer: Callable[[int, Any], Addressed]) -> None:
         """Run one whole stage."""
-        for device in server.awaited:
-            self._turn(server, device, answer)
+        threaded = server.stage == Stage.SHARES  # Checking signatures releases the interpreter's lock.
+        _map(lambda device: self._turn(server, device, answer), server.awaited, threaded=threaded)
         server.advance()
 
     def _turn(self, server: Server, device: int, answer: Callable[[int, Any], Addressed]) -> None:
@@ -133,3 +133,8 @@ class MaskedCollector:
             self._parties.traffic.device_seconds += seconds
             self._parties.upstream(device, reply)
             server.receive(reply)
+
+
+def _map(function: Callable[..., Any], *columns: Iterable[Any], threaded: bool) -> list[Any]:
+    with ThreadPoolExecutor(cores()) as pool:
+        return list((pool.map if threaded else map)(function, *columns))

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from tierfed.core.arrays import Ids
+from tierfed.core.arrays import Floats, Ids
 from tierfed.core.errors import InputError
 from tierfed.core.sums import Traffic
 from tierfed.privacy.wire import Message
@@ -39,9 +39,11 @@ class Parties:
             self._tap(sender, message)
 
 
-def claim(waiting: dict[int, int], devices: Ids) -> list[int]:
+def claim(waiting: dict[int, int], devices: Ids, vectors: Floats, weights: Floats) -> list[int]:
     """Take `devices` out of those that have yet to add, and return the index of each one's group."""
     ids = devices.tolist()
+    if not len(ids) == len(vectors) == len(weights):
+        raise ValueError("Each device needs one vector and one weight.")
     if len(set(ids)) != len(ids) or not all(device in waiting for device in ids):
         raise ValueError("Only members of an open sum may add to it, and each only once.")
     return [waiting.pop(device) for device in ids]

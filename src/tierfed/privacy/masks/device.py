@@ -5,6 +5,7 @@ The server may later rebuild the own mask of a survivor, or the peer masks of a 
 """
 
 import os
+from collections.abc import MutableSet
 from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
@@ -30,7 +31,7 @@ from tierfed.privacy.masks.messages import (
     verify_keys,
 )
 from tierfed.privacy.masks.primitives import KEY_SIZE, WORD, KeyPair, apply_masks, fingerprint, seal, unseal
-from tierfed.privacy.wire import Enrolled, Members, Message, Parcels, Repeated, owners, require
+from tierfed.privacy.wire import Enrolled, Members, Message, Parcels, Repeated, digest, owners, require
 
 _ORDER = (Peers, Inbox, Survivors, Quorum)
 Reply = TypeVar("Reply", bound=Tagged)
@@ -61,15 +62,28 @@ class Device:
         self._secrets = secrets
         self._sealer, self._masker, self._seed = _unpack(secrets)
         self._server = self._sealer.agree(roster.server_key, roster.context)
-        self._answered: list[bytes] = []  # The tag of each request answered so far.
+        self._answered: list[bytes] = []  # A digest of each request answered so far.
         self._sealing: dict[int, bytes] = {}  # The key of the boxes to and from each peer.
         self._masking: dict[int, bytes] = {}  # Each peer's public masking key.
         self._held: dict[int, bytes] = {}  # Our shares of each peer's seed and masking key.
         self._survivors: Members = ()
 
     @classmethod
-    def join(cls, roster: Roster, device: int, identity: Ed25519PrivateKey, *, min_group: int = 3) -> Self:
-        """Make fresh keys for a sum. `min_group` is the device's own policy, which no server can lower."""
+    def join(
+        cls,
+        roster: Roster,
+        device: int,
+        identity: Ed25519PrivateKey,
+        *,
+        joined: MutableSet[bytes],
+        min_group: int = 3,
+    ) -> Self:
+        """Make fresh keys for a sum. `min_group` is the device's own policy, which no server can lower.
+
+        `joined` is the device's lasting record of sum ids, and gains this one. A sum that was redone with
+        other members would expose the difference.
+        """
+        require(roster.sum_id not in joined, "This device has already taken part in this sum.")
         require(device in roster.places, f"Device {device} is not a member of this sum.")
         require(
             roster.threshold >= min_group,
@@ -79,7 +93,9 @@ class Device:
         sealer, masker, _ = _unpack(secrets)
         keys = sealer.public + masker.public
         signature = identity.sign(advert_statement(roster, device, keys))
-        return cls(roster, Advert(roster.sum_id, device, keys + signature), secrets)
+        member = cls(roster, Advert(roster.sum_id, device, keys + signature), secrets)
+        joined.add(roster.sum_id)
+        return member
 
     def share(self, request: Peers, enrolled: Enrolled) -> Shares:
         """Deal out both secrets. `enrolled` must come from a source that the server cannot forge."""
@@ -159,7 +175,7 @@ class Device:
     def restore(cls, state: bytes) -> Self:
         saved = _Saved.from_bytes(state)
         device = cls(Roster.from_bytes(saved.roster), Advert.from_bytes(saved.advert), saved.secrets)
-        device._answered = [tag for _, tag in saved.answered]
+        device._answered = [request for _, request in saved.answered]
         device._sealing, device._masking = dict(saved.sealing), dict(saved.masking)
         device._held, device._survivors = dict(saved.held), saved.survivors
         return device
@@ -167,13 +183,13 @@ class Device:
     def _expect(self, request: Tagged, kind: type[Tagged]) -> None:
         require(isinstance(request, kind), f"Expected {kind.__name__}, not {type(request).__name__}.")
         request.authenticate(self._server)
-        if request.tag in self._answered:
+        if _content(request) in self._answered:
             raise Repeated(f"This {kind.__name__} message has been answered.")
         turn = _ORDER[len(self._answered) :][:1]
         require(turn == (kind,), f"{kind.__name__} is out of turn: a device answers each stage once.")
 
     def _answer(self, request: Tagged, reply: Reply) -> Reply:
-        self._answered.append(request.tag)
+        self._answered.append(_content(request))
         return reply.tagged(self._server)
 
     def _require_quorum(self, devices: Members, known: Members) -> None:
@@ -190,6 +206,10 @@ class Device:
 
 def _unpack(secrets: bytes) -> tuple[KeyPair, KeyPair, bytes]:
     return KeyPair(secrets[:KEY_SIZE]), KeyPair(secrets[KEY_SIZE : 2 * KEY_SIZE]), secrets[2 * KEY_SIZE :]
+
+
+def _content(request: Tagged) -> bytes:
+    return digest(*request.pieces(without="tag"))
 
 
 def _label(purpose: bytes, sender: int, recipient: int) -> bytes:

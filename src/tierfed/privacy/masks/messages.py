@@ -135,9 +135,8 @@ class Tagged(Addressed):
 
     tag: bytes = field(default=b"", kw_only=True)
 
-    def tagged(self, key: bytes, nonce: int | None = None) -> Self:
-        fresh = os.urandom(NONCE_SIZE) if nonce is None else nonce.to_bytes(NONCE_SIZE)
-        return replace(self, tag=tag(key, self.pieces(without="tag"), fresh))
+    def tagged(self, key: bytes) -> Self:
+        return replace(self, tag=tag(key, self.pieces(without="tag"), os.urandom(NONCE_SIZE)))
 
     def authenticate(self, key: bytes) -> None:
         require(len(self.tag) == SEAL_SIZE, "The message's tag has the wrong size.")

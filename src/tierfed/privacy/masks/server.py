@@ -111,7 +111,7 @@ class Server:
         min_group: int = 3,
         statistics: bool = False,
     ) -> Self:
-        """Start a sum. `sum_id` must never have named another."""
+        """Start one group's sum. `sum_id` names the job, the round and what is summed in it."""
         key = KeyPair(os.urandom(KEY_SIZE))
         roster = Roster(sum_id, tuple(sorted(members)), min_group, length, statistics, key.public)
         return cls(roster, key.secret, enrolled)
@@ -185,8 +185,7 @@ class Server:
             case _:
                 place = sorted(self._uploads).index(device)
                 request = Quorum(*address, tuple((p, self._confirms[p].boxes[place][1]) for p in senders))
-        # A stage's request never changes, so a fixed nonce is safe and asking again gives the same bytes.
-        return request.tagged(self._channel(device), nonce=self.stage)
+        return request.tagged(self._channel(device))
 
     def result(self) -> Partial:
         """The sum over the survivors, which uses up the running sum. Raises `ImplausibleSum`."""

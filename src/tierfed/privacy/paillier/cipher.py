@@ -32,10 +32,8 @@ class PublicKey:
 
     def encrypt(self, plaintexts: Sequence[Big]) -> list[Big]:
         """Encrypt integers modulo n."""
-        factors = zip(
-            plaintexts, blinders(self.n, self.base, len(plaintexts), processes=cores()), strict=True
-        )
-        return [(1 + plaintext % self.n * self.n) * blinder % self.square for plaintext, blinder in factors]
+        n, factors = self.n, blinders(self.n, self.base, len(plaintexts), processes=cores())
+        return [(1 + m % n * n) * factor % self.square for m, factor in zip(plaintexts, factors, strict=True)]
 
     def add(self, left: Sequence[Big], right: Sequence[Big]) -> list[Big]:
         """Ciphertexts of the sums of two lists' plaintexts."""

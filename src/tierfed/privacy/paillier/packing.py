@@ -10,7 +10,8 @@ import numpy as np
 from gmpy2 import mpz
 
 from tierfed.privacy.fixed_point import ImplausibleSum, Words
-from tierfed.privacy.paillier.cipher import Big, PublicKey
+from tierfed.privacy.paillier.blinding import Big
+from tierfed.privacy.paillier.cipher import PublicKey
 from tierfed.privacy.wire import require
 
 _SIGN = np.int64(-(2**63))

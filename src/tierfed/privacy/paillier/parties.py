@@ -13,7 +13,8 @@ from tierfed.core.arrays import Floats
 from tierfed.core.sums import Partial
 from tierfed.privacy.fixed_point import MAX_MEMBERS, Encoding
 from tierfed.privacy.paillier import packing
-from tierfed.privacy.paillier.cipher import MAX_BITS, MIN_BITS, Big, PrivateKey, PublicKey
+from tierfed.privacy.paillier.blinding import Big
+from tierfed.privacy.paillier.cipher import MAX_BITS, MIN_BITS, PrivateKey, PublicKey
 from tierfed.privacy.wire import (
     Enrolled,
     Members,
