@@ -1,8 +1,10 @@
 """The options that say how data is read and dealt to devices. `Job` includes them."""
 
-from typing import Annotated, Any, Literal
+import io
+import math
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 
 def _listed(value: Any) -> Any:
@@ -14,6 +16,35 @@ def _listed(value: Any) -> Any:
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
 
+class Partition(NamedTuple):
+    """A `partition` option, taken apart."""
+
+    kind: str
+    amount: float = 0.0
+    column: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Partition":
+        kind, _, argument = (part.strip() for part in text.partition(":"))
+        kind = kind.lower()
+        try:
+            amount = float(argument)
+        except ValueError:
+            amount = math.nan
+        if kind == "iid" and not argument:
+            return cls(kind)
+        if kind == "by" and argument:
+            return cls(kind, column=argument)
+        if kind == "dirichlet" and 0 < amount < math.inf:
+            return cls(kind, amount)
+        if kind == "classes" and amount >= 1 and amount.is_integer():
+            return cls(kind, amount)
+        raise ValueError(
+            f"{text!r} is no partition; use iid, dirichlet:ALPHA with ALPHA above 0, "
+            "classes:K with a whole K from 1, or by:COLUMN"
+        )
+
+
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -21,10 +52,47 @@ class Options(BaseModel):
 class ReadOptions(Options):
     """How bytes become rows. `evaluate` and `predict` take these too."""
 
+    encoding: str = Field("utf-8", description="Encoding of text tables, such as cp1252 or utf-16.")
+    separator: str | None = Field(
+        None, description="The character between fields, or tab or space: found from the file."
+    )
+    decimal: Literal["point", "comma"] | None = Field(
+        None, description="The decimal mark: found from the file, where its numbers show it."
+    )
+    date_order: Literal["dmy", "mdy"] | None = Field(
+        None, description="Whether 01/02/2024 has the day or the month first: found from the file."
+    )
+    header_row: int | None = Field(
+        None, ge=0, description="The row of column names, from 1, or 0 for none: found from the file."
+    )
+    sheet: str | None = Field(None, description="The sheet of a workbook: the first that holds data.")
+    missing: Names = Field((), description="More cell values that mean missing, such as -999.")
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            io.TextIOWrapper(io.BytesIO(), encoding=name)
+        except LookupError:
+            raise ValueError(f"{name!r} is no text encoding; try utf-8, cp1252 or utf-16") from None
+        return name
+
+    @field_validator("separator")
+    @classmethod
+    def _one_character(cls, text: str | None) -> str | None:
+        text = {"tab": "\t", "\\t": "\t", "space": " "}.get(text or "", text)
+        if text is not None and (len(text) != 1 or not text.isascii() or text in '"\r\n'):
+            raise ValueError("give one ASCII character other than a quote, or the word tab or space")
+        return text
+
 
 class DataOptions(ReadOptions):
     label: str | None = Field(None, description="The column to predict.")
     ignore: Names = Field((), description="Columns, or image class folders, to leave out; comma-separated.")
+    categories: Names = Field((), description="Columns to read as categories although they hold numbers.")
+    image_size: int | None = Field(
+        None, ge=4, le=1024, description="Side to resize images to: their own size up to 96, else 64."
+    )
     task: Literal["auto", "classify", "regress"] = Field("auto", description="What kind of label it is.")
     negative: Names = Field((), description='Label values that mean "no"; all others become "yes".')
     holdout: float | None = Field(
@@ -43,3 +111,9 @@ class DataOptions(ReadOptions):
     seed: int = Field(
         0, ge=0, lt=2**63, description="Fixes every random choice except privacy noise and keys."
     )
+
+    @field_validator("partition")
+    @classmethod
+    def _known_partition(cls, text: str) -> str:
+        Partition.parse(text)
+        return text

@@ -1,0 +1,242 @@
+"""Reads a job's sources, deals their rows to devices, and makes them ready for a model."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tierfed.core.arrays import Array, Floats, Ids
+from tierfed.core.data_options import DataOptions, Partition
+from tierfed.core.errors import InputError
+from tierfed.core.survey import Survey
+from tierfed.data import arrays, fingerprint, grids, scaling
+from tierfed.data.corpus import Corpus, Request
+from tierfed.data.fleet import Fleet, Shards
+from tierfed.data.labels import labelled
+from tierfed.data.partition import HOLDOUT, TRAIN, VALIDATION, deal, set_aside, sorted_by
+from tierfed.data.schema import Scale, Schema
+from tierfed.data.sources import KIND_NAMES, Source, device_names, kind_of
+from tierfed.data.transform import model_ready
+from tierfed.data.words import counted, number_text
+
+PUBLIC_PIXELS = Scale(pivot=64, unit=80)  # Between dark drawings and photographs.
+_SURVEYED_ROWS = 200_000  # Enough for scaling, where there is no noise to outweigh.
+_SPOTS = 32  # Places sampled in each channel of a row.
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A job's data. `fleet` holds encoded rows; `scaled` gives them as the model takes them."""
+
+    schema: Schema
+    fleet: Fleet
+    notices: list[str]
+    _fingerprints: Callable[[], list[str]]
+
+    @cached_property
+    def fingerprints(self) -> list[str]:
+        """A hash of each source's content. A table's does not depend on the order of its rows."""
+        return self._fingerprints()
+
+    @cached_property
+    def arrangement(self) -> str:
+        """A hash of which row is where. If it changes, rows that were trained on may now be held out."""
+        train = self.fleet.train
+        sample = fingerprint.blocks(train.x, 0, len(train.y), step=max(1, len(train.y) // 64))
+        return fingerprint.ordered([train.rows, train.offsets, train.y, *sample])
+
+    @property
+    def questions(self) -> int:
+        """How often `scaled` asks a private survey."""
+        return scaling.QUESTIONS if not self.schema.fitted and any(self._surveyed(private=True)) else 0
+
+    def scaled(self, survey: Survey) -> tuple[Schema, Fleet]:
+        """The fitted schema and model-ready rows. `survey` must ask about `fleet.train`."""
+        if self.schema.kind == "tensor":
+            return self.schema, self.fleet
+        schema = self.schema if self.schema.fitted else self._fit(survey)
+        fleet = self.fleet
+
+        def ready(shards: Shards) -> dict[str, Any]:
+            return {"x": model_ready(shards.x, schema), "y": schema.scale_target(shards.y)}
+
+        shared = ready(fleet.train)
+        return schema, Fleet(
+            fleet.names,
+            replace(fleet.train, **shared),
+            None if fleet.validation is None else replace(fleet.validation, **shared),
+            None if fleet.holdout is None else replace(fleet.holdout, **shared),
+            None if fleet.test is None else replace(fleet.test, **ready(fleet.test)),
+        )
+
+    def _surveyed(self, *, private: bool) -> tuple[int, bool]:
+        """How many input scales come from the survey, and whether the label's does."""
+        schema = self.schema
+        if schema.kind == "tensor":
+            return 0, False
+        inputs = len(schema.numeric) if schema.kind == "table" else schema.shape[0]
+        return 0 if schema.pixels and private else inputs, schema.task == "regress"
+
+    def _fit(self, survey: Survey) -> Schema:
+        schema, train = self.schema, self.fleet.train
+        inputs, target = self._surveyed(private=survey.private)
+        numeric = schema.numeric if schema.kind == "table" else slice(None)
+        area = math.prod(schema.shape[1:])
+        spots = 1 if survey.private else min(area, _SPOTS)
+        share = 1 if survey.private else _SURVEYED_ROWS / spots / max(1, len(train.rows))
+        chosen = np.random.default_rng(0).random(len(train.y), np.float32) < share if share < 1 else None
+
+        def values(rows: Ids) -> Floats:
+            rows = rows if chosen is None else rows[chosen[rows]]
+            block = train.x[rows]
+            if len(schema.shape) > 1:
+                # Multiples of the golden ratio spread the places evenly over the picture.
+                places = ((rows[:, None] * spots + np.arange(spots)) * 0.6180339887 % 1 * area).astype(
+                    np.intp
+                )
+                channels = block.reshape(len(rows), schema.shape[0], area)
+                block = channels[np.arange(len(rows))[:, None], :, places].reshape(-1, schema.shape[0])
+            block = block[:, numeric][:, :inputs].astype(np.float64, copy=False)
+            return np.column_stack([block, np.repeat(train.y[rows], spots)]) if target else block
+
+        linear = [schema.pixels] * inputs + [True] * target
+        scales = scaling.fit(values, linear, survey) if linear else []
+        fitted = [PUBLIC_PIXELS] * schema.shape[0] if schema.pixels and not inputs else scales[:inputs]
+        return schema.model_copy(
+            update={"scales": tuple(fitted), "target": scales[-1] if target else Scale()}
+        )
+
+
+def load(
+    sources: Sequence[Source],
+    options: DataOptions,
+    *,
+    test: "Source | None" = None,
+    private: bool = False,
+    schema: Schema | None = None,
+) -> Loaded:
+    """Read `sources` through one schema: one device for each, or one source split by `options.partition`.
+
+    With `private`, the schema and the notices hold nothing from single rows but column types and the
+    label's values, and each row's device and split are drawn independently of all other rows.
+    """
+    partition = Partition.parse(options.partition)
+    if len(sources) > 1 and options.devices not in (None, len(sources)):
+        raise InputError(
+            f"Each of the {len(sources)} sources is one device, so devices={options.devices} cannot hold. "
+            "Leave `devices` out, or give one source to split."
+        )
+    if len(sources) > 1 and partition.kind != "iid":
+        raise InputError(
+            "A partition splits one source, and with several each is a device already. Leave `partition` out."
+        )
+    request = Request(options, private, schema)
+    corpus = read(sources, test, request)
+    return Loaded(corpus.schema, _fleet(corpus, sources, request), request.notices, corpus.fingerprints)
+
+
+def read(sources: Sequence[Any], test: Any, request: Request) -> Corpus:
+    """Every row of `sources` and `test`, by the reader for their kind."""
+    if not sources:
+        raise InputError("There is no data. Give a table, a folder of images, or (x, y) pairs.")
+    kinds = {kind_of(source) for source in [*sources, *([] if test is None else [test])]}
+    if len(kinds) > 1:
+        mixed = " and ".join(sorted(KIND_NAMES[kind] for kind in kinds))
+        raise InputError(f"The data mixes {mixed}, which one model cannot read. Give one kind.")
+    kind = kinds.pop()
+    if request.schema and request.schema.kind != kind:
+        raise InputError(
+            f"The earlier run was trained on {KIND_NAMES[request.schema.kind]}, and this is {KIND_NAMES[kind]}. "
+            "Give the same kind of data, or train a new model."
+        )
+    if kind == "table":
+        from tierfed.data.tables import reader
+
+        return reader.read(sources, test, request)
+    if Partition.parse(request.options.partition).column:
+        raise InputError(f"by:COLUMN needs a table, not {KIND_NAMES[kind]}. Give one source for each device.")
+    return (arrays.read if kind == "tensor" else grids.read)(sources, test, request)
+
+
+def _fleet(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fleet:
+    options, schema, y = request.options, corpus.schema, corpus.y
+    assert y is not None
+    tensors = schema.kind == "tensor"
+    rows = np.arange(len(y)) if tensors else _labelled_rows(y, "The data", request)
+    if not tensors and not schema.fitted:
+        _check_variety(y[rows], schema)
+    holdout = options.holdout if options.holdout is not None else 0 if tensors or corpus.test else 0.2
+    validation = options.validation or 0
+
+    shuffling, dealing, splitting = np.random.default_rng(options.seed).spawn(3)
+    classes = np.maximum(y, 0) if y.ndim == 1 and y.dtype.kind == "i" else None
+    order = rows if request.private else shuffling.permutation(rows)
+    order = order if classes is None else sorted_by(classes, order)
+    if len(sources) > 1:
+        owners, names = np.repeat(np.arange(len(sources)), corpus.sizes), device_names(sources)
+    elif corpus.groups:
+        owners, names = corpus.groups
+        if options.devices not in (None, len(names)):
+            raise InputError(
+                f"{options.partition} makes {counted(len(names), 'device')}, not {options.devices}. "
+                "Leave `devices` out."
+            )
+    else:
+        devices, partition = options.devices or (1 if tensors else 3), Partition.parse(options.partition)
+        if devices > len(rows):
+            raise InputError(
+                f"There are more devices ({devices:,}) than rows ({len(rows):,}). Lower --devices, or add rows."
+            )
+        if classes is None and partition.kind != "iid":
+            raise InputError(
+                f"{options.partition} deals rows by class, and this label has no class for each row. "
+                "Use iid or by:COLUMN."
+            )
+        classes = np.zeros(len(y), np.int64) if classes is None else classes
+        owners = deal(partition, devices, classes, order, dealing, private=request.private)
+        names = [f"device{number}" for number in range(1, devices + 1)]
+    roles = set_aside(owners, order, holdout, validation, splitting, private=request.private)
+    del order, classes
+
+    def shards(role: int) -> Shards | None:
+        own = rows[roles[rows] == role]
+        offsets = np.concatenate([[0], np.cumsum(np.bincount(owners[own], minlength=len(names)))])
+        return Shards(corpus.x, y, sorted_by(owners, own), offsets) if len(own) else None
+
+    train = shards(TRAIN)
+    if train is None:
+        raise InputError("No rows are left to train on. Lower --holdout and --validation, or add rows.")
+    if (idle := int((train.sizes == 0).sum())) and not request.private:
+        request.notices.append(f"{idle:,} of the {len(names):,} devices have no rows to train on.")
+    test = None
+    if corpus.test:
+        test_x, test_y = corpus.test
+        test_rows = np.arange(len(test_y)) if tensors else _labelled_rows(test_y, "The test data", request)
+        test = Shards(test_x, test_y, test_rows, np.array([0, len(test_rows)]))
+    return Fleet(names, train, shards(VALIDATION), shards(HOLDOUT), test)
+
+
+def _labelled_rows(y: Array, what: str, request: Request) -> Ids:
+    rows = np.flatnonzero(labelled(y))
+    if not len(rows):
+        raise InputError(
+            f"{what} has no rows with a label. Check the file, and that --label names the right column."
+        )
+    if len(rows) < len(y) and not request.private:
+        request.notices.append(
+            f"Warning: left out {counted(len(y) - len(rows), 'row')} of {what.lower()} with no label."
+        )
+    return rows
+
+
+def _check_variety(y: Array, schema: Schema) -> None:
+    if y.min() == y.max():
+        classify = schema.task == "classify"
+        only = schema.classes[y[0]] if classify else number_text(float(y[0]))
+        raise InputError(
+            f"The label has only one {'class' if classify else 'value'}, {only!r}, so there is nothing to learn. "
+            f"Add rows with another, or {'change --negative' if schema.negative else 'choose another label'}."
+        )

@@ -1,0 +1,88 @@
+"""Deals rows to devices, and sets some of each device's rows aside.
+
+Ordinarily shares are exact and stratified by class. Under privacy each row draws its own lot, so that
+nothing about it depends on any other row.
+"""
+
+import numpy as np
+
+from tierfed.core.arrays import Array, Floats, Ids
+from tierfed.core.data_options import Partition
+from tierfed.core.errors import InputError
+
+TRAIN, VALIDATION, HOLDOUT = range(3)
+
+
+def sorted_by(keys: Array, rows: Ids) -> Ids:
+    """`rows` in the order of `keys[rows]`, keeping ties in place. Narrow keys get NumPy's radix sort."""
+    narrow = keys.astype(np.min_scalar_type(int(keys.max(initial=0))))
+    return rows[np.argsort(narrow[rows], kind="stable")]
+
+
+def deal(
+    partition: Partition, devices: int, classes: Ids, order: Ids, rng: np.random.Generator, *, private: bool
+) -> Ids:
+    """Each row's device. `order` has the rows to deal, sorted by class and shuffled within each."""
+    owners = np.zeros(len(classes), np.int64)
+    if partition.kind == "iid":
+        if private:
+            return rng.integers(devices, size=len(classes))
+        owners[order] = np.arange(len(order)) % devices
+        return owners
+
+    count = int(classes.max()) + 1
+    lots = rng.random(len(classes))
+    holders = _holders(int(partition.amount), devices, count, rng) if partition.kind == "classes" else None
+    bounds = np.searchsorted(classes[order], np.arange(count + 1))
+    for label in range(count):
+        rows = order[bounds[label] : bounds[label + 1]]
+        if holders is None:
+            shares = rng.dirichlet(np.full(devices, partition.amount))
+        else:
+            shares = (holders == label).any(axis=1).astype(np.float64)
+        places = lots[rows] if private else (np.arange(len(rows)) + 0.5) / max(len(rows), 1)
+        edges = np.cumsum(shares)
+        owners[rows] = np.searchsorted(edges / edges[-1], places, side="right")
+    return owners
+
+
+def _holders(each: int, devices: int, classes: int, rng: np.random.Generator) -> Ids:
+    """The `each` classes of every device, such that all classes are held about equally often."""
+    if each > classes:
+        raise InputError(f"classes:{each} asks for more than the data's {classes} classes. Lower it.")
+    if each * devices < classes:
+        raise InputError(
+            f"{devices} devices with classes:{each} cannot hold all {classes} classes, so rows would be lost. "
+            f"Use classes:{-(-classes // devices)}, or at least {-(-classes // each)} devices."
+        )
+    return rng.permutation(classes)[np.arange(devices * each).reshape(devices, each) % classes]
+
+
+def set_aside(
+    owners: Ids, order: Ids, holdout: float, validation: float, rng: np.random.Generator, *, private: bool
+) -> Array:
+    """TRAIN, VALIDATION or HOLDOUT for each row. `validation` is a share of what `holdout` leaves."""
+    roles = np.full(len(owners), TRAIN, np.uint8)
+    rows = sorted_by(owners, order) if (holdout or validation) and not private else order
+    # Each role has its own stream, so that asking for validation rows never moves the held-out ones.
+    for role, share, stream in zip((HOLDOUT, VALIDATION), (holdout, validation), rng.spawn(2), strict=True):
+        if share:
+            if private:
+                taken = stream.random(len(owners))[rows] < share
+            else:
+                taken = _evenly(np.bincount(owners[rows]), share, stream)
+            roles[rows[taken]] = role
+            rows = rows[~taken]
+    return roles
+
+
+def _evenly(sizes: Ids, share: float, rng: np.random.Generator) -> Array:
+    """Marks evenly spaced rows in each run of `sizes`, from a random start, but never a whole run."""
+    phases: Floats = rng.random(len(sizes))
+    counts = np.clip(np.floor(sizes * share + phases).astype(np.int64), 0, np.maximum(sizes - 1, 0))
+    run = np.repeat(np.arange(len(sizes)), counts)
+    nth = np.arange(len(run)) - (np.cumsum(counts) - counts)[run]
+    places = ((nth + rng.random(len(sizes))[run]) * sizes[run] / counts[run]).astype(np.int64)
+    taken = np.zeros(sizes.sum(), bool)
+    taken[(np.cumsum(sizes) - sizes)[run] + places] = True
+    return taken

@@ -1,0 +1,129 @@
+"""Tells what kind of data a source is, opens its bytes, and names devices after their files."""
+
+import gzip
+import io
+import os
+import re
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from tierfed.core.errors import InputError, nearest
+from tierfed.data.arrays import Pair
+
+if TYPE_CHECKING:
+    import polars as pl
+
+# A pandas frame is accepted too, but pandas is no dependency, so it cannot be named here.
+Source: TypeAlias = "str | os.PathLike[str] | Pair | pl.DataFrame | pl.LazyFrame"
+Kind = Literal["table", "image", "array", "tensor"]
+
+IMAGE_SUFFIXES = frozenset(
+    {
+        ".png",
+        ".jpg",
+        ".jpeg",
+        ".jfif",
+        ".bmp",
+        ".gif",
+        ".tif",
+        ".tiff",
+        ".webp",
+        ".pgm",
+        ".ppm",
+        ".dcm",
+        ".dicom",
+    }
+)
+IDX_IMAGES = re.compile(r"(.*?)(train|t10k|test)-images[-.]idx3-ubyte(\.gz)?", re.IGNORECASE)
+KIND_NAMES = {"table": "a table", "image": "images", "array": "an .npz file", "tensor": "tensors"}
+MAX_BYTES = 16 << 30  # Of the arrays that one source unpacks to.
+_MAX_RATIO = 2000  # Just above what deflate can reach; only a crafted archive packs tighter.
+
+
+def path_of(source: Any) -> Path | None:
+    return Path(os.path.expanduser(source)) if isinstance(source, str | os.PathLike) else None  # noqa: PTH111
+
+
+def kind_of(source: Any) -> Kind:
+    if isinstance(source, Pair):
+        return "tensor"
+    path = path_of(source)
+    if path is None:
+        if hasattr(source, "collect_schema") or hasattr(source, "iloc"):
+            return "table"
+        raise InputError(
+            f"Cannot read data from a {type(source).__name__}. Give a path, a data frame or an (x, y) pair."
+        )
+    with reading(path):
+        if not path.exists():
+            siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+            raise InputError(f"{source} does not exist.{nearest(path.name, siblings) or ' Check the path.'}")
+        suffix = path.suffix.lower()
+        if path.is_dir() or suffix == ".zip" or suffix in IMAGE_SUFFIXES or IDX_IMAGES.fullmatch(path.name):
+            return "image"
+        if not path.is_file():
+            raise InputError(f"{source} is not a regular file, and data is read twice. Save it to a file.")
+    return "array" if suffix == ".npz" else "table"
+
+
+@contextmanager
+def reading(what: object, *errors: type[BaseException]) -> Iterator[None]:
+    """Reports a failure to read `what` as the input's fault. `errors` are those of the library in use."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, *errors) as error:
+        reason = getattr(error, "strerror", None) or str(error).partition("\n")[0] or type(error).__name__
+        raise InputError(
+            f"Cannot read {what}: {reason.rstrip('.')}. Check that it is readable, complete and what its name "
+            "says; replace or remove it if not."
+        ) from error
+
+
+def open_bytes(path: Path) -> io.BufferedReader | gzip.GzipFile:
+    return gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+def check_archive(path: Path, archive: zipfile.ZipFile, limit: float = MAX_BYTES) -> None:
+    size = sum(entry.file_size for entry in archive.infolist())
+    if size > min(limit, _MAX_RATIO * path.stat().st_size):
+        raise InputError(
+            f"{path} would unpack to {size / 2**30:,.1f} GiB, over the limit for a file of its kind and size. "
+            "If it is genuine, split it into several files."
+        )
+
+
+def device_names(sources: Sequence[Any]) -> list[str]:
+    """A unique name for each source: its file's name, after its folder's where files share a name."""
+    paths = [path_of(source) for source in sources]
+    names = [
+        Path(path.absolute().name.removesuffix(".gz")).stem if path else f"device{number}"
+        for number, path in enumerate(paths, 1)
+    ]
+    uses = Counter(names)
+    names = [
+        f"{path.absolute().parent.name}/{name}" if path and uses[name] > 1 else name
+        for name, path in zip(names, paths, strict=True)
+    ]
+    return unique(names)
+
+
+def unique(names: Sequence[str], key: Any = str) -> list[str]:
+    """`names`, with " (2)" and so on after any whose `key` came before."""
+    taken: set[str] = set()
+    repeats: Counter[str] = Counter()
+    result = []
+    for name in names:
+        candidate = name
+        while key(candidate) in taken:
+            repeats[name] += 1
+            candidate = f"{name} ({repeats[name] + 1})"
+        taken.add(key(candidate))
+        result.append(candidate)
+    return result

@@ -1,0 +1,176 @@
+"""One column of one table, and its reading as numbers, flags, dates, categories or labels."""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NoReturn
+
+import numpy as np
+import polars as pl
+
+from tierfed.core.arrays import Array, Floats, Ids
+from tierfed.core.errors import InputError
+from tierfed.data.labels import Labels
+from tierfed.data.schema import Column
+from tierfed.data.tables import dates
+from tierfed.data.tables.notation import cleaned, is_number, split_units
+from tierfed.data.tables.table import Table
+from tierfed.data.words import TRUTH, number_text, quoted, value_key
+
+
+def factorize(column: pl.Series) -> tuple[Floats, pl.Series]:
+    """The distinct texts of a column, after each row's place among them, which is NaN for a null."""
+    column = column.cast(pl.String)
+    texts = column.drop_nulls().unique(maintain_order=True)
+    return column.cast(pl.Enum(texts)).to_physical().cast(pl.Float64).to_numpy(), texts
+
+
+@dataclass
+class Cells:
+    """`values` are the numbers themselves, or places in `texts`, so that each text is read only once."""
+
+    table: Table
+    name: str
+    values: Floats
+    texts: pl.Series | None
+    row_number: Callable[[int], int]
+
+    @classmethod
+    def of(cls, table: Table, column: pl.Series, rows: Sequence[int] | Ids) -> "Cells":
+        return cls(table, column.name, *factorize(column), lambda row: int(rows[row]))
+
+    @cached_property
+    def codes(self) -> Ids:
+        return np.where(np.isnan(self.values), -1, self.values).astype(np.int64)
+
+    @cached_property
+    def clean(self) -> pl.Series:
+        assert self.texts is not None
+        return cleaned(self.texts)
+
+    @cached_property
+    def gaps(self) -> pl.Series:
+        return self.table.notation.is_gap(self.clean)
+
+    @cached_property
+    def counts(self) -> Ids:
+        """Rows for each of `texts`."""
+        return np.bincount(self.codes + 1, minlength=len(self.clean) + 1)[1:]
+
+    def share(self, chosen: pl.Series) -> float:
+        """The share of the rows that have a value whose text is `chosen`."""
+        counts = self.counts * ~self.gaps.to_numpy()
+        return float(counts[chosen.to_numpy()].sum() / max(1, counts.sum()))
+
+    def labels(self) -> Labels:
+        """Each row's text, with the empty text for a missing value."""
+        missing = self.table.notation.missing
+        if self.texts is None:
+            return Labels.of(self.table.source, self.values)
+        return Labels(self.table.source, self.codes, [t if value_key(t, missing) else "" for t in self.texts])
+
+    @cached_property
+    def keyed(self) -> tuple[Ids, list[str]]:
+        """Each row's place in a list of folded texts, whose last is the empty text."""
+        if self.texts is None:
+            distinct = np.unique(self.values[~np.isnan(self.values)])
+            return np.searchsorted(distinct, self.values), [*map(number_text, distinct.tolist()), ""]
+        keys = [value_key(text, self.table.notation.missing) for text in self.texts]
+        return np.where(self.codes < 0, len(keys), self.codes), [*keys, ""]
+
+    def categories(self) -> Counter[str]:
+        places, keys = self.keyed
+        counts: Counter[str] = Counter()
+        for key, count in zip(keys, np.bincount(places, minlength=len(keys)).tolist(), strict=True):
+            counts[key] += count
+        return +counts
+
+    def encoded(self, column: Column, advice: str = "") -> Floats:
+        """The values as `column` encodes them. `advice` offers a way out when a cell is no number."""
+        if column.type == "category":
+            places, keys = self.keyed
+            known = {value: code for code, value in enumerate(column.values)}
+            codes = [known[key] if key in known else _bucket(key, column) for key in keys]
+            return np.array(codes, np.float64)[places]
+        if self.texts is None:
+            if column.type == "date" and not np.isnan(self.values).all():
+                row = int(np.argmin(np.isnan(self.values)))
+                self._refuse(row, number_text(float(self.values[row])), _NO_DATE)
+            return self.values
+        if column.type == "date":
+            return self._spread(self._dates(), _NO_DATE)
+        if column.type == "flag":
+            truths = [TRUTH.get(value_key(text)) for text in self.texts]
+            return self._spread(pl.Series(truths, dtype=pl.Float64), "is neither yes nor no. Correct it")
+        return self.numbers(column.unit, advice)
+
+    def numbers(self, unit: str = "", advice: str = "") -> Floats:
+        if self.texts is None:
+            return self.values
+        notation, cells = self.table.notation, self.clean
+        if unit:
+            bare, units = split_units(cells)
+            cells = bare.zip_with(units == unit, cells)
+        self._check(
+            notation.ambiguous(cells),
+            "could have a decimal mark or a thousands mark. Say which with --decimal point or --decimal comma",
+        )
+        numbers = notation.numbers(cells)
+        self._check(
+            numbers.is_null() & is_number(cells) & ~self.gaps,
+            f"does not have the decimal {notation.decimal or notation.usual_decimal or 'point'} of the file's "
+            "other numbers. Correct it, or set --decimal",
+        )
+        kind = f"a number of {unit}" if unit else "a number"
+        values = self._spread(numbers, f"is not {kind}. Correct it, or list it in --missing{advice}")
+        return blanked(values, notation.sentinels)
+
+    def _dates(self) -> pl.Series:
+        notation, cells = self.table.notation, self.clean
+        either = cells.str.contains(dates.EITHER_ORDER)
+        if notation.date_order is None and either.any():
+            day_first, month_first = dates.seconds(cells, "dmy"), dates.seconds(cells, "mdy")
+            if day_first.null_count() != month_first.null_count():
+                notation.date_order = "dmy" if day_first.null_count() < month_first.null_count() else "mdy"
+            elif notation.usual_date_order:
+                notation.date_order = notation.usual_date_order
+            else:
+                self._check(
+                    day_first.ne_missing(month_first),
+                    "could have the day or the month first. Say which with --date-order dmy or --date-order mdy",
+                )
+        return dates.seconds(cells, notation.date_order or "dmy")
+
+    def _spread(self, parsed: pl.Series, problem: str) -> Floats:
+        """A number for each row, from one for each text."""
+        self._check(parsed.is_null() & ~self.gaps, problem)
+        return np.append(np.where(self.gaps.to_numpy(), np.nan, parsed.to_numpy()), np.nan)[self.codes]
+
+    def _check(self, bad: pl.Series, problem: str) -> None:
+        if bad.any():
+            assert self.texts is not None
+            row = int(np.argmax(np.append(bad.to_numpy(), False)[self.codes]))
+            self._refuse(row, self.texts[int(self.codes[row])], problem)
+
+    def _refuse(self, row: int, text: str, problem: str) -> NoReturn:
+        raise InputError(
+            f"{self.table.source}, row {self.row_number(row)}, column {self.name!r}: {quoted(text)} {problem}."
+        )
+
+
+_NO_DATE = "is not a date. Write it like 2024-01-31 or 2024-01-31 17:30:00, or check --date-order"
+
+
+def _bucket(key: str, column: Column) -> int:
+    return len(column.values) + zlib.crc32(key.encode()) % column.buckets if column.buckets else -1
+
+
+def blanked(values: Array, sentinels: Sequence[float]) -> Floats:
+    """`values`, changed in place to have NaN for infinities and for the numbers that mean missing."""
+    if (infinite := np.isinf(values)).any():
+        values[infinite] = np.nan
+    if sentinels:
+        values[np.isin(values, sentinels)] = np.nan
+    return values

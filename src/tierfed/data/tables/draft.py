@@ -1,0 +1,125 @@
+"""Decides from the cells of all sites what each column is, or why it is left out."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from tierfed.data.schema import CYCLE_SECONDS, Column, ColumnType
+from tierfed.data.tables.cells import Cells
+from tierfed.data.tables.dates import is_date
+from tierfed.data.tables.notation import is_number, split_units
+from tierfed.data.words import TRUTH, fold, name_key, natural
+
+MAX_VALUES = 128  # Categories that get an input of their own. Rarer ones share the buckets.
+BUCKETS = 64
+_FEW = 20
+_MAX_GROUPS = 50  # An identifier with more values than this names things, not groups of them.
+_FLAGGED_SHARE = 0.005
+_ID_WORDS = {"id", "uid", "udi", "uuid", "guid", "identifier", "mrn", "ssn"}
+_ID_NAMES = re.compile(r"index|idx|#|unnamed: ?\d+|serial( n[a-z.]+)?|(row|user|patient|customer|record)id")
+_COUNTER_NAMES = re.compile(r"column1|n|row|record|seq|sample|case|(.* )?(no|nr|num|number)\.?")
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    why: str
+    identifies: bool = False
+
+
+IDENTIFIER = LeftOut("an identifier", identifies=True)
+UNIQUE_TEXT = LeftOut("text that differs in most rows", identifies=True)
+
+
+def named_like_identifier(name: str) -> bool:
+    words = re.findall(r"[^\W_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).casefold())
+    return bool(_ID_WORDS & {*words[:1], *words[-1:]} or _ID_NAMES.fullmatch(name_key(name)))
+
+
+def infer_type(sites: Sequence[Cells]) -> tuple[ColumnType, str]:
+    """The type and unit of a column. If any site has mostly numbers, all must, or one is told its cell."""
+    written = [cells for cells in sites if cells.texts is not None and not cells.gaps.all()]
+    if not written:
+        return "number", ""
+    plain = [cells.values for cells in sites if cells.texts is None and not np.isnan(cells.values).all()]
+    texts = pl.concat([cells.clean.filter(~cells.gaps) for cells in written]).unique()
+    numeric = is_number(texts)
+    if numeric.all():
+        return "number", ""
+    truths = len(texts) <= _FEW and all(fold(text) in TRUTH for text in texts)
+    if truths and all((np.isin(values, (0, 1)) | np.isnan(values)).all() for values in plain):
+        return "flag", ""
+    if any(cells.share(is_date(cells.clean)) > 0.5 for cells in written):
+        return "date", ""
+    bare, units = split_units(texts)
+    measured = is_number(bare)
+    unit = units.filter(measured & (units != "")).value_counts(name="rows").sort("rows", units.name).tail(1)
+    # One stray "12 kg" among bare numbers is not the column's unit.
+    usual = str(unit.item(0, 0)) if unit.height and unit.item(0, 1) > max(1, numeric.sum() / 2) else ""
+    many = measured.sum() > max(_FEW, len(texts) / 2)
+    one_unit = measured.all() and (units == usual).all()
+    if plain or many or one_unit or any(cells.share(is_number(cells.clean)) > 0.5 for cells in written):
+        return "number", usual
+    return "category", ""
+
+
+def identifier(name: str, sites: Sequence[Cells], kind: ColumnType, *, private: bool) -> LeftOut | None:
+    """Whether the column names rows. A number does only if its name says so: measurements can be unique too."""
+    written = [cells for cells in sites if cells.texts is not None]
+    if kind not in ("number", "category"):
+        return None
+    if written and (kind == "category" or named_like_identifier(name)):
+        texts = pl.concat([cells.clean.filter(~cells.gaps) for cells in written]).unique()
+        rows = sum(int(cells.counts[~cells.gaps.to_numpy()].sum()) for cells in written)
+        mostly_unique = 2 * len(texts) > rows and (len(texts) > _FEW or len(texts) == rows >= _FEW / 2)
+        if named_like_identifier(name) and not has_fractions(sites):
+            return IDENTIFIER if private or len(texts) > _MAX_GROUPS or 2 * len(texts) > rows else None
+        return UNIQUE_TEXT if kind == "category" and mostly_unique and not private else None
+    if not private and not written and _COUNTER_NAMES.fullmatch(name_key(name)):
+        counts = [np.sort(cells.values) for cells in sites if len(cells.values)]
+        if sum(map(len, counts)) >= _FEW and all((np.diff(values) == 1).all() for values in counts):
+            return LeftOut("a row counter", identifies=True)
+    return None
+
+
+def has_fractions(sites: Sequence[Cells]) -> bool:
+    """Whether many cells have decimals, as an inner diameter called ID would."""
+    pattern = r"^[+-]?[0-9]*[.,][0-9]*[1-9][0-9]*$"
+    return any(c.texts is not None and c.share(c.clean.str.contains(pattern)) > 0.25 for c in sites)
+
+
+def category_column(name: str, sites: Sequence[Cells], *, private: bool) -> Column | LeftOut:
+    if private:
+        return Column(name=name, type="category", buckets=BUCKETS)
+    counts: Counter[str] = Counter()
+    for cells in sites:
+        counts.update(cells.categories())
+    if len(counts) < 2:
+        return LeftOut("the same in every row" if any(counts) else "empty")
+    common = sorted(counts, key=lambda value: (-counts[value], value))[:MAX_VALUES]
+    buckets = BUCKETS if len(counts) > MAX_VALUES else 0
+    return Column(name=name, type="category", values=tuple(sorted(common, key=natural)), buckets=buckets)
+
+
+def numeric_column(
+    column: Column, sites: Sequence[Cells], missing: int, *, private: bool
+) -> Column | LeftOut:
+    """`column` with what its encoded values show. `missing` is how many of them are NaN."""
+    dated = column.type == "date"
+    if private:
+        return column.model_copy(update={"flagged": True, "cycles": tuple(CYCLE_SECONDS) if dated else ()})
+    rows = sum(len(cells.values) for cells in sites)
+    if missing == rows:
+        return LeftOut("empty")
+    head = np.concatenate([cells.values[:1000] for cells in sites])
+    if not missing and (head == head[0]).all() and all((cells.values == head[0]).all() for cells in sites):
+        return LeftOut("the same in every row")
+    cycles = []
+    if dated:
+        times = np.concatenate([cells.values for cells in sites])
+        span, clocked = np.nanmax(times) - np.nanmin(times), np.nanmax(times % CYCLE_SECONDS["day"]) > 0
+        cycles = ["day"] * bool(clocked) + [c for c in ("week", "year") if span > CYCLE_SECONDS[c] / 2]
+    return column.model_copy(update={"flagged": missing >= _FLAGGED_SHARE * rows, "cycles": tuple(cycles)})

@@ -1,0 +1,125 @@
+"""Collects the chunks of tables in one matrix, which is the only full copy of the data."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from tierfed.core.arrays import Floats, Ids
+from tierfed.data.tables.cells import Cells, blanked, factorize
+from tierfed.data.tables.table import Chunk, Table
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A column to collect. One that is not kept as `text` is read as numbers wherever a sample allows."""
+
+    name: str
+    text: bool = False
+    advice: str = ""
+
+
+class Gathered:
+    """A row for each row of the tables added, and a column for each slot."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self.slots = slots
+        self.matrix: Floats = np.empty((0, len(slots)))
+        self.tables: list[Table] = []
+        self.bounds = [0]
+        self._texts: list[dict[int, pl.Series]] = []
+        self._starts: list[int] = []
+        self._row_numbers: list[range | Ids] = []
+
+    def add(self, table: Table, chunks: Iterable[Chunk] | None = None) -> None:
+        names = [table.find(slot.name) for slot in self.slots]
+        plain = plain_columns(table, self.slots)
+        pieces: dict[int, list[pl.Series]] = {
+            at: [] for at, name in enumerate(names) if name is not None and name not in plain
+        }
+        offsets = dict.fromkeys(pieces, 0)
+        for chunk in table.chunks(plain) if chunks is None else chunks:
+            start, height = len(self.matrix), chunk.frame.height
+            columns = []
+            for at, name in enumerate(names):
+                if name is None:
+                    column = pl.Series(np.full(height, np.nan))
+                elif at in pieces:
+                    codes, texts = factorize(chunk.frame[name])
+                    column = pl.Series(codes + offsets[at])
+                    pieces[at].append(texts)
+                    offsets[at] += len(texts)
+                else:
+                    column = _numbers(table, chunk, name, self.slots[at].advice)
+                columns.append(column.alias(str(at)))
+            # Resizing in place moves pages rather than bytes, so the matrix is never held twice.
+            self.matrix.resize((start + height, len(names)), refcheck=False)
+            block = self.matrix[start:]
+            if columns:
+                block[:] = pl.DataFrame(columns).to_numpy()
+            blanked(block, ())
+            if sentinels := table.notation.sentinels:
+                numeric = [at for at in range(len(names)) if at not in pieces]
+                block[:, numeric] = blanked(block[:, numeric], sentinels)
+            self._starts.append(start)
+            self._row_numbers.append(chunk.rows)
+        self.tables.append(table)
+        self.bounds.append(len(self.matrix))
+        self._texts.append({at: self._merged(at, texts) for at, texts in pieces.items()})
+
+    def _merged(self, slot: int, pieces: list[pl.Series]) -> pl.Series:
+        """The distinct texts of the latest table's chunks, to which its codes then refer."""
+        if len(pieces) < 2:
+            return pieces[0] if pieces else pl.Series(dtype=pl.String)
+        places, texts = factorize(pl.concat(pieces))
+        codes = self.matrix[self.bounds[-2] :, slot]
+        codes[:] = np.append(places, np.nan)[np.where(np.isnan(codes), -1, codes).astype(np.intp)]
+        return texts
+
+    def cells(self, slot: int) -> list[Cells]:
+        """The slot's column in each table. Their `values` are views of the matrix."""
+        return [
+            Cells(
+                table,
+                table.find(self.slots[slot].name) or self.slots[slot].name,
+                self.matrix[start:stop, slot],
+                texts.get(slot),
+                lambda row, start=start: self._row_number(start + row),  # type: ignore[misc]
+            )
+            for table, texts, start, stop in zip(
+                self.tables, self._texts, self.bounds, self.bounds[1:], strict=False
+            )
+        ]
+
+    def _row_number(self, row: int) -> int:
+        chunk = bisect_right(self._starts, row) - 1
+        return int(self._row_numbers[chunk][row - self._starts[chunk]])
+
+    def keep(self, slots: Sequence[int]) -> Floats:
+        """Only these columns, moved to the left of the matrix. The others are lost."""
+        if list(slots) != list(range(len(slots))):
+            for start in range(0, len(self.matrix), 4096):
+                block = self.matrix[start : start + 4096]
+                block[:, : len(slots)] = block[:, slots]
+        return self.matrix[:, : len(slots)]
+
+
+def plain_columns(table: Table, slots: Sequence[Slot]) -> set[str]:
+    """The table's own names for the slots that can be read straight into numbers."""
+    wanted = {table.find(slot.name) for slot in slots} - {
+        table.find(slot.name) for slot in slots if slot.text
+    }
+    return {name for name in wanted if name is not None and table.is_plain(name)}
+
+
+def _numbers(table: Table, chunk: Chunk, name: str, advice: str) -> pl.Series:
+    column = chunk.frame[name]
+    if column.dtype != pl.String:
+        return column.cast(pl.Float64)
+    if table.notation.decimal != "comma":
+        numbers = column.cast(pl.Float64, strict=False)
+        if numbers.null_count() == column.null_count():
+            return numbers
+    return pl.Series(Cells.of(table, column, chunk.rows).numbers(advice=advice))
