@@ -1,1 +1,51 @@
-"""Federated learning across devices, edges and a cloud."""
+"""Federated learning across devices, edges and a cloud.
+
+Names are imported on first use, so that the command line starts without loading PyTorch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tierfed.api.inspection import inspect
+    from tierfed.api.model import Model, evaluate, export, load, predict
+    from tierfed.api.training import Result, train
+    from tierfed.core.errors import InputError, TierfedError
+    from tierfed.core.job import Job
+    from tierfed.core.methods import Method, Outcome
+
+__all__ = [
+    "InputError",
+    "Job",
+    "Method",
+    "Model",
+    "Outcome",
+    "Result",
+    "TierfedError",
+    "evaluate",
+    "export",
+    "inspect",
+    "load",
+    "predict",
+    "train",
+]
+
+_HOMES = {
+    "api.inspection": ("inspect",),
+    "api.model": ("Model", "evaluate", "export", "load", "predict"),
+    "api.training": ("Result", "train"),
+    "core.errors": ("InputError", "TierfedError"),
+    "core.job": ("Job",),
+    "core.methods": ("Method", "Outcome"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"tierfed.{module}"), name)
+    raise AttributeError(f"module 'tierfed' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -114,7 +114,9 @@ REFUSALS = (
     ),
     Refusal(
         "delta, privacy_unit, clip, colluders or budget without epsilon",
-        lambda job: not job.unit and (job.delta or job.privacy_unit or job.clip or job.colluders or job.budget),
+        lambda job: (
+            not job.unit and (job.delta or job.privacy_unit or job.clip or job.colluders or job.budget)
+        ),
         "on their own they give no privacy",
         "Give epsilon too",
     ),

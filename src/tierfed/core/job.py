@@ -18,6 +18,7 @@ from tierfed.core.errors import InputError, nearest
 MODELS = ("auto", "linear", "mlp", "cnn", "cnn1d")
 METHODS = ("fedavg", "fedprox", "fedadam", "fedyogi", "scaffold", "fedbuff", "pooled", "alone")
 FORMAT = 1
+GIVEN = "python:given"  # The `model` of a job whose module or factory was handed to `tierfed.train`.
 
 
 def _text(value: Any) -> Any:
@@ -58,7 +59,9 @@ class Job(DataOptions):
     server_momentum: float | None = _option(None, "The cloud's momentum.", ge=0, lt=1)
     mu: float = _option(0.01, "fedprox: the pull towards the shared model.", ge=0)
     buffer_size: int | None = _option(None, "fedbuff: updates in a round: half of those training.", ge=1)
-    personalize_epochs: float = _option(0, "Epochs that each device trains alone at the end.", ge=0, le=10_000)
+    personalize_epochs: float = _option(
+        0, "Epochs that each device trains alone at the end.", ge=0, le=10_000
+    )
     keep: Literal["last", "best"] | None = _option(None, "Which round's model to keep; best with patience.")
     patience: int | None = _option(None, "Stop after this many rounds with no gain in validation loss.", ge=1)
     compress: Literal["none", "int8"] = _option("none", "How updates and models travel.")
@@ -74,19 +77,27 @@ class Job(DataOptions):
     privacy_unit: Literal["record", "device"] | None = _option(None, "What epsilon protects: record.")
     clip: float | None = _option(None, "The L2 bound on one unit's gradient or update.", gt=0)
     colluders: int = _option(0, "Devices in a group that may tell the server their share of noise.", ge=0)
-    budget: float | None = _option(None, "The epsilon that this data may spend over all jobs. Remembered.", gt=0)
+    budget: float | None = _option(
+        None, "The epsilon that this data may spend over all jobs. Remembered.", gt=0
+    )
     robust: Literal["none", "norm", "median", "trimmed", "krum"] = _option("none", "A rule against liars.")
-    robust_over: Literal["devices", "groups"] = _option("devices", "What the rule compares; groups under masks.")
+    robust_over: Literal["devices", "groups"] = _option(
+        "devices", "What the rule compares; groups under masks."
+    )
     robust_share: float = _option(0.25, "The share of liars that the rule should withstand.", gt=0, lt=0.5)
     norm_bound: float | None = _option(None, "The bound for the norm rule; from the median norm.", gt=0)
     trust: Names = _option((), "Devices never to isolate. With resume, it lets isolated ones back in.")
 
     deadline: float | None = _option(None, "Simulated seconds that an edge waits for updates.", gt=0)
-    quorum: float = _option(0, "The share of invited devices that a turn needs in order to count.", ge=0, le=1)
+    quorum: float = _option(
+        0, "The share of invited devices that a turn needs in order to count.", ge=0, le=1
+    )
     drop_rate: float = _option(0, "Simulate: the chance that a device fails in a turn.", ge=0, lt=1)
     slow_share: float = _option(0, "Simulate: the share of devices that are slow.", ge=0, le=1)
     slow_factor: float = _option(10, "Simulate: how many times slower they are.", ge=1)
-    liar_share: float = _option(0, "Simulate: the share of devices that send -10 times their update.", ge=0, lt=1)
+    liar_share: float = _option(
+        0, "Simulate: the share of devices that send -10 times their update.", ge=0, lt=1
+    )
 
     engine: Literal["local"] = _option("local", "Where the job runs.")
     executor: Literal["auto", "eager", "cohort"] = _option("auto", "One device at a time, or all at once.")

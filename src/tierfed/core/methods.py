@@ -124,11 +124,11 @@ class Scaffold(Method):
 _BUILT_IN = {"fedprox": FedProx, "fedadam": FedAdam, "fedyogi": FedYogi, "scaffold": Scaffold}
 
 
-def method_class(name: str) -> type[Method]:
+def method_class(name: str | type) -> type[Method]:
     """`fedbuff`, `pooled` and `alone` differ from FedAvg in who trains when, which is the driver's part."""
-    if ":" not in name:
+    if isinstance(name, str) and ":" not in name:
         return _BUILT_IN.get(name, Method)
-    found = resolve(name, "method")
+    found = resolve(name, "method") if isinstance(name, str) else name
     if not (isinstance(found, type) and issubclass(found, Method)):
         raise InputError(f"The method {name!r} must be a subclass of tierfed.Method.")
     return found

@@ -39,6 +39,8 @@ class Traffic:
     edge_up: int = 0
     edge_down: int = 0
     device_seconds: float = 0.0
+    edge_seconds: float = 0.0
+    cloud_seconds: float = 0.0
 
 
 class Collector(Protocol):

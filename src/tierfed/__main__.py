@@ -1,0 +1,3 @@
+from tierfed.cli.main import main
+
+main()

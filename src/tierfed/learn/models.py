@@ -1,0 +1,126 @@
+"""The built-in models. They use group norm, which keeps no statistics and never mixes rows."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tierfed.core.errors import InputError
+from tierfed.core.plugins import resolve
+from tierfed.learn.network import clone
+from tierfed.learn.setting import seeded
+
+Shape = tuple[int, ...]
+
+
+def linear(shape: Shape, outputs: int) -> nn.Module:
+    layer = nn.Linear(math.prod(shape), outputs)
+    # The problem is convex, so there is no symmetry to break, and random weights are only error to undo.
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return nn.Sequential(nn.Flatten(), layer)
+
+
+def mlp(shape: Shape, outputs: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Flatten(),
+        nn.Linear(math.prod(shape), 64),
+        nn.ReLU(),
+        nn.Linear(64, 64),
+        nn.ReLU(),
+        nn.Linear(64, outputs),
+    )
+
+
+def cnn1d(shape: Shape, outputs: int) -> nn.Module:
+    """SPEI-FL's model for table rows: two convolutions of width 10, each with a norm and ReLU."""
+    if len(shape) > 2:
+        raise InputError("cnn1d is for table rows and signals. For images use cnn.")
+    channels, length = shape if len(shape) == 2 else (1, shape[0])
+    layers: list[nn.Module] = [nn.Flatten(), nn.Unflatten(1, (channels, length))]
+    for width in (8, 16):
+        # An even kernel with this padding adds one place, so no row is too short.
+        layers += [nn.Conv1d(channels, width, 10, padding=5), nn.GroupNorm(1, width), nn.ReLU()]
+        channels, length = width, length + 1
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * length, outputs))
+
+
+def _image_layers(shape: Shape) -> tuple[list[nn.Module], Shape]:
+    if len(shape) == 3:
+        return [], shape
+    if len(shape) == 2:
+        return [nn.Unflatten(1, (1, shape[0]))], (1, *shape)
+    raise InputError(f"cnn is for images, and one row here has shape {list(shape)}. Use mlp or cnn1d.")
+
+
+def cnn(shape: Shape, outputs: int) -> nn.Module:
+    """Halves the image, block by block, until it is at most 4 across."""
+    layers, (channels, *sides) = _image_layers(shape)
+    width = 16
+    while True:
+        first = width == 16
+        layers += [
+            nn.Conv2d(channels, width, 5 if first else 3, padding=2 if first else 1),
+            nn.MaxPool2d(2, ceil_mode=True),
+            nn.GroupNorm(4, width),
+            nn.ReLU(),
+        ]
+        channels, width, sides = width, min(2 * width, 64), [math.ceil(side / 2) for side in sides]
+        if max(sides) <= 4:
+            return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * math.prod(sides), outputs))
+
+
+def private_cnn(shape: Shape, outputs: int) -> nn.Module:
+    """Noise grows with the parameters, and clipping favours bounded activations (Papernot et al. 2021)."""
+    layers, (channels, *sides) = _image_layers(shape)
+    layers += [nn.Conv2d(channels, 16, 5, stride=2, padding=2), nn.Tanh()]
+    channels, sides = 16, [math.ceil(side / 2) for side in sides]
+    while max(sides) > 4:
+        layers += [nn.AvgPool2d(2, ceil_mode=True), nn.Conv2d(channels, 32, 3, padding=1), nn.Tanh()]
+        channels, sides = 32, [math.ceil(side / 2) for side in sides]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * math.prod(sides), outputs))
+
+
+def private_mlp(shape: Shape, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), 32), nn.ReLU(), nn.Linear(32, outputs))
+
+
+Factory = Callable[[Shape, int], nn.Module]
+# A stored run names its model by these keys, so what a key builds must never change.
+ARCHITECTURES: dict[str, Factory] = {
+    "linear": linear,
+    "mlp": mlp,
+    "cnn": cnn,
+    "cnn1d": cnn1d,
+    "private-mlp": private_mlp,
+    "private-cnn": private_cnn,
+}
+
+
+def architecture(model: str, *, private: bool) -> str:
+    return f"private-{model}" if private and f"private-{model}" in ARCHITECTURES else model
+
+
+def build(model: Any, shape: Shape, outputs: int, seed: int) -> nn.Module:
+    """A module from an architecture's name, `package.module:factory`, a factory, or a module."""
+    if isinstance(model, str):
+        model = ARCHITECTURES.get(model) or resolve(model, "model")
+    with seeded(seed):
+        try:
+            module = model if isinstance(model, nn.Module) else model(shape, outputs)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"The model must be an nn.Module, or a factory that works as factory({shape}, {outputs}). "
+                f"That call gave {type(error).__name__}: {error}"
+            ) from error
+        if not isinstance(module, nn.Module):
+            raise InputError(f"The model's factory must return an nn.Module, not {type(module).__name__}.")
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            module = clone(module).eval()
+            example: Tensor = torch.zeros(2, *shape)
+            module(example)
+    return module

@@ -1,0 +1,77 @@
+"""A finished run's model on disk: an ordinary state dict, with a card that says how to build and read it."""
+
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import nn
+
+from tierfed.core import runs
+from tierfed.core.arrays import Floats
+from tierfed.core.errors import InputError, nearest
+from tierfed.core.job import GIVEN
+from tierfed.core.stored import metadata, restore, store
+from tierfed.data.schema import Schema
+from tierfed.learn.models import build
+from tierfed.learn.network import Network, clone, load_state
+
+
+@dataclass(frozen=True)
+class Card:
+    architecture: str
+    rare: int = 1
+    threshold: float = 0.0  # On the rare class's log-odds.
+    whole_inputs: bool = False  # It takes integers, as an embedding does.
+
+
+def save_model(folder: Path, module: nn.Module, card: Card) -> None:
+    # Copies, because safetensors refuses tied weights that share memory.
+    tensors = {name: value.detach().contiguous().clone() for name, value in module.state_dict().items()}
+    with runs.replacing(folder / runs.MODEL) as scratch:
+        save_file(tensors, scratch, metadata(asdict(card)))
+
+
+def save_personal(folder: Path, names: list[str], shared: Floats, models: Floats) -> None:
+    """Each device's own model, as its difference from the shared one."""
+    store(folder / runs.PERSONAL, {"changes": models - shared}, {"devices": names})
+
+
+def place_of(device: str, names: list[str]) -> int:
+    """Where `device` is among those with a personal model."""
+    if not names:
+        raise InputError(
+            "This run has no personal models. Leave out device, or train with personalize_epochs."
+        )
+    if device not in names:
+        raise InputError(
+            f"This run has no device {device!r}; the first is {names[0]!r}.{nearest(device, names)}"
+        )
+    return names.index(device)
+
+
+class SavedModel:
+    def __init__(self, folder: Path) -> None:
+        runs.RunFolder(folder).require_finished()
+        self.folder, self.schema = folder, Schema.read(folder / runs.SCHEMA)
+        self._state, header = restore(folder / runs.MODEL, "pt")
+        self.card = Card(**{field.name: header[field.name] for field in fields(Card)})
+
+    def load_into(self, module: nn.Module) -> nn.Module:
+        return load_state(clone(module), self._state, str(self.folder))
+
+    def module(self, model: Any = None, device: str | None = None) -> nn.Module:
+        """The trained module, or `device`'s personal one. `model` is needed if the run was given its module."""
+        if model is None and self.card.architecture == GIVEN:
+            raise InputError(
+                f"The run in {self.folder} trained a module that was handed over in Python, so it holds only the "
+                "weights. Give the model again: model=net, or --model package.module:factory."
+            )
+        model = self.card.architecture if model is None else model
+        module = self.load_into(build(model, self.schema.input_shape, self.schema.outputs, seed=0)).eval()
+        if device is None:
+            return module
+        path = self.folder / runs.PERSONAL
+        arrays, header = restore(path) if path.exists() else ({}, {"devices": []})
+        place, network = place_of(device, header["devices"]), Network(module)
+        return network.holding(network.read() + arrays["changes"][place])

@@ -1,0 +1,89 @@
+"""Results as a person reads them in a terminal."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from tierfed.report import wording
+
+
+def _console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def say(text: str) -> None:
+    _console().print(wording.printable(text), soft_wrap=True)
+
+
+def table(headings: Iterable[str], rows: Iterable[Iterable[Any]], *, numeric: bool = False) -> None:
+    shown = Table(box=box.SIMPLE_HEAD)
+    for place, heading in enumerate(headings):
+        shown.add_column(heading, justify="right" if numeric and place else "left", overflow="fold")
+    for row in rows:
+        shown.add_row(*(wording.printable(str(cell)) for cell in row))
+    _console().print(shown)
+
+
+def scores(columns: Mapping[str, Mapping[str, float]]) -> None:
+    names = [name for name in wording.METRICS if any(name in column for column in columns.values())]
+    rows = (
+        [wording.METRICS[n], *(wording.score(n, column.get(n)) for column in columns.values())] for n in names
+    )
+    if names:
+        table(["", *columns], rows, numeric=True)
+
+
+def summary(result: dict[str, Any]) -> None:
+    personal = {"Personalised": result["personalized"]} if "personalized" in result else {}
+    scores({"Model": result["metrics"], **personal, "Constant guess": result["baseline"]})
+    say(wording.scored_on(result))
+    cost, kept = result["cost"], result["kept_round"]
+    line = f"{result['rounds']} rounds in {wording.duration(cost['train_seconds'])}"
+    line += f", keeping round {kept}" if kept != result["rounds"] else ""
+    if cost["bytes_up"]:
+        line += (
+            f"; devices sent {wording.size(cost['bytes_up'])} and received {wording.size(cost['bytes_down'])}"
+        )
+    say(line + ".")
+    if result["privacy"]:
+        say(wording.privacy(result))
+    say(f"The run is in {result['run']}; open report.html there.")
+
+
+def evaluation(result: dict[str, Any]) -> None:
+    scores({"Model": result["metrics"], "Constant guess": result["baseline"]})
+    if result["rows"]:
+        say(f"Scored on {result['rows']:,} rows.")
+
+
+def comparison(summaries: dict[str, dict[str, Any]]) -> None:
+    federated = summaries["federated"]
+    say("\nThree factories predict machine failures. The data is synthetic, made by the rules of AI4I 2020.")
+    columns = {name.capitalize(): result["metrics"] for name, result in summaries.items()}
+    scores(columns | {"Constant guess": federated["baseline"]})
+    say(
+        "Pooled has every row in one place. Federated shares only model updates. Alone shares nothing.\n"
+        f"All are scored on the same {federated['details']['rows']:,} new rows, from all three factories.\n"
+        f"The federated run is in {federated['run']}; open report.html there."
+    )
+
+
+def inspection(found: dict[str, Any]) -> None:
+    say(f"{found['rows']:,} rows ({found['kind']}). " + "; ".join(found["read_as"]))
+    if label := found["label"]:
+        classes = ", ".join(f"{name} ({count:,})" for name, count in label.get("classes", {}).items())
+        span = " to ".join(f"{value:g}" for value in label.get("range", ()))
+        say(f"Label {label['name']!r}, to {label['task']}: {classes or span}")
+    if found["columns"]:
+        keys = ("name", "type", "missing", "detail")
+        table(
+            ["Column", "Type", "Missing", "Values"],
+            ([column[k] for k in keys] for column in found["columns"]),
+        )
+    if found["left_out"]:
+        table(["Left out", "Why"], ([column["name"], column["why"]] for column in found["left_out"]))
+    for notice in found["notices"]:
+        say(notice)

@@ -1,0 +1,75 @@
+"""Figures in words, the same in the terminal and in the report."""
+
+import math
+from typing import Any
+
+METRICS = {
+    "accuracy": "Accuracy",
+    "f1": "F1",
+    "macro_f1": "Macro F1",
+    "pr_auc": "PR-AUC",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R²",
+    "loss": "Loss",
+}
+
+
+def score(name: str, value: float | None) -> str:
+    if value is None:
+        return ""
+    if name == "accuracy":
+        return f"{value:.2%}"
+    return f"{value:.4g}" if name in ("rmse", "mae", "loss") else f"{round(value, 3) + 0.0:.3f}"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:,.1f} min"
+
+
+def scored_on(summary: dict[str, Any]) -> str:
+    if not summary["metrics"]:
+        return "No rows were scored. Give test data or a holdout to get scores."
+    details = summary["details"]
+    rows = f"{details['rows']:,} " if "rows" in details else ""
+    text = f"Scored on {rows}{'test rows' if summary['scored_on'] == 'test' else 'rows that the devices held out'}."
+    if summary["method"] == "alone":
+        text += " Each device used its own model."
+    if "rare_class" in details:
+        text += f" F1 and PR-AUC are for the rarer class, {details['rare_class']!r}."
+    if summary["privacy"] and summary["scored_on"] == "holdout":
+        text += " The scores carry privacy noise too."
+    return text
+
+
+def privacy(summary: dict[str, Any]) -> str:
+    if not (spent := summary["privacy"]):
+        hidden = {
+            "plain": "Updates were added in the clear, inside one process.",
+            "masked": "Updates were masked, so servers saw only groups' sums.",
+            "paillier": "Updates were encrypted, so the cloud opened only their sum.",
+        }
+        sums = hidden[summary["aggregation"]] + " " if summary["method"] not in ("pooled", "alone") else ""
+        return f"{sums}Without differential privacy, the model may remember rows that it trained on."
+    unit = "any one record" if spent["unit"] == "record" else "all the data of any one device"
+    return (
+        f"Differential privacy for a {spent['unit']}: epsilon {spent['epsilon']:.3g}, delta {spent['delta']:g}. "
+        f"Leaving out {unit} changes the chance of any result by a factor of at most "
+        f"{math.exp(spent['epsilon']):.3g}, give or take {spent['delta']:g}. "
+        f"This holds against {spent['against']}."
+    )
+
+
+def printable(text: str) -> str:
+    """Users' text without control characters, which a terminal would obey."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

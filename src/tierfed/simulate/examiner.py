@@ -1,0 +1,86 @@
+"""Scores models on rows that stay on their devices: each sends a tally, and only the sum is read."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tierfed.core.arrays import Floats, Ids
+from tierfed.core.metrics import Classes, Scores
+from tierfed.data.fleet import Fleet, Shards
+from tierfed.learn.inference import Predictor
+from tierfed.learn.scoring import Rule, Scorer, in_detail
+from tierfed.simulate.channel import Channel
+from tierfed.simulate.guard import Question
+
+_CURVE_ROWS = 20_000
+_THRESHOLD_ROWS = 500_000
+
+
+def _thinned(shards: Shards, most: int) -> Shards:
+    """Evenly spaced rows, at most `most` in all."""
+    stride = -(-len(shards.rows) // most) or 1
+    return replace(shards, rows=shards.rows[::stride], offsets=-(-shards.offsets // stride))
+
+
+class Examiner:
+    def __init__(self, fleet: Fleet, channel: Channel, predictor: Predictor, rule: Rule) -> None:
+        self._fleet, self._channel, self._predictor, self.rule = fleet, channel, predictor, rule
+        self._private = channel.guard is not None
+        self._tested = fleet.test or fleet.holdout
+
+    def progress(self, models: Floats) -> dict[str, float]:
+        """Scores for the learning curve. Under differential privacy, devices' rows are scored only once."""
+        if self._tested is None or (self._private and self._fleet.test is None):
+            return {}
+        return self._test(models, _thinned(self._tested, _CURVE_ROWS), self.rule).metrics
+
+    def validation_loss(self, weights: Floats) -> float | None:
+        assert self._fleet.validation is not None
+        return self._score(weights, self._fleet.validation, None).metrics.get("loss")
+
+    def final(self, models: Floats) -> Scores:
+        noisy = self._private and self._fleet.test is None
+        if self._tested is None or (noisy and self.rule is None):
+            return Scores({}, {}, {})
+        return self._test(models, self._tested, in_detail(self.rule, private=noisy))
+
+    def tune_threshold(self, models: Floats) -> None:
+        """Choose where to call the rare class, from training rows. Test rows never choose anything."""
+        rule = in_detail(self.rule, private=self._private)
+        assert isinstance(rule, Classes) and isinstance(self.rule, Classes)
+        rows = self._fleet.train if self._private else _thinned(self._fleet.train, _THRESHOLD_ROWS)
+        scorer = Scorer(self._predictor, rule, with_loss=False)
+        tally, noise = self._from_devices(models, rows, scorer, Question.THRESHOLD)
+        self.rule = replace(self.rule, threshold=rule.best_threshold(tally[:-2], noise))
+
+    def _score(self, models: Floats, shards: Shards, rule: Rule) -> Scores:
+        """`models` is one vector, or a row for each device, which is then scored on its own rows."""
+        scorer = Scorer(self._predictor, rule, with_loss=not self._private)
+        return scorer.read(*self._from_devices(models, shards, scorer, Question.SCORES))
+
+    def _test(self, models: Floats, shards: Shards, rule: Rule) -> Scores:
+        """The user's own test data belongs to no device, so every model is scored on it directly."""
+        if self._fleet.test is None:
+            return self._score(models, shards, rule)
+        scorer, tallies = Scorer(self._predictor, rule), []
+        for weights in models[self._channel.eligible] if models.ndim > 1 else [models]:
+            self._predictor.load(weights)
+            tallies.append(scorer.of_rows(shards, shards.rows))
+        return scorer.read(np.mean(tallies, axis=0))
+
+    def _from_devices(
+        self, models: Floats, shards: Shards, scorer: Scorer, question: Question
+    ) -> tuple[Floats, float]:
+        def tally(rows: Ids) -> Floats:
+            return scorer.of_rows(shards, rows)
+
+        def with_own_model(device: int) -> Floats:
+            self._predictor.load(models[device])
+            return tally(shards.of(device))
+
+        if models.ndim > 1:
+            return self._channel.gather(with_own_model), 0.0
+        self._predictor.load(models)
+        # A row with several labels adds to a regression's tally once for each.
+        sensitivity = (scorer.rule.sensitivity if scorer.rule else 0) * int(np.prod(shards.y.shape[1:]))
+        return self._channel.survey(shards, question).ask(tally, sensitivity=sensitivity)

@@ -1,0 +1,69 @@
+"""A finished job's results, free of the data that made them."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from tierfed.core import runs
+from tierfed.core.arrays import Floats
+from tierfed.core.job import Job
+from tierfed.core.metrics import Classes
+from tierfed.data.schema import Schema
+from tierfed.learn.network import Network
+from tierfed.learn.saved import Card, place_of, save_model, save_personal
+from tierfed.simulate.setup import Parts
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@dataclass(frozen=True)
+class Finished:
+    job: Job
+    schema: Schema
+    card: Card
+    network: Network
+    names: list[str]
+    weights: Floats
+    personal: Floats | None
+    summary: dict[str, Any]
+    history: list[dict[str, Any]]
+
+    @classmethod
+    def of(
+        cls,
+        parts: Parts,
+        weights: Floats,
+        personal: Floats | None,
+        summary: dict[str, Any],
+        history: list[Any],
+    ) -> "Finished":
+        rule, train = parts.examiner.rule, parts.fleet.train
+        card = Card(parts.architecture, whole_inputs=train.x[train.rows[:1]].dtype.kind in "iu")
+        if isinstance(rule, Classes):
+            card = replace(card, rare=rule.rare, threshold=rule.threshold)
+        return cls(
+            parts.job,
+            parts.schema,
+            card,
+            parts.network,
+            parts.fleet.names,
+            weights,
+            personal,
+            summary,
+            history,
+        )
+
+    def module(self, device: str | None = None) -> "nn.Module":
+        if device is None:
+            return self.network.holding(self.weights)
+        place = place_of(device, [] if self.personal is None else self.names)
+        assert self.personal is not None
+        return self.network.holding(self.personal[place])
+
+    def save(self, folder: runs.RunFolder, report: str) -> None:
+        save_model(folder.path, self.module(), self.card)
+        if self.personal is not None:
+            save_personal(folder.path, self.names, self.weights, self.personal)
+        folder.write(runs.REPORT, report)
+        folder.write(runs.SUMMARY, json.dumps(self.summary, indent=1) + "\n")
