@@ -25,6 +25,10 @@ ROWS = 100
 ROUNDS = 4  # The first warms up and is not counted.
 
 
+def parameters_of(shape):
+    return np.random.default_rng(0).normal(scale=0.1, size=shape).astype(np.float32)
+
+
 def time_tierfed(devices, masked):
     """Seconds a round, and the largest error in the mean."""
     from tierfed.core.sums import PlainAggregator, Traffic
@@ -32,7 +36,7 @@ def time_tierfed(devices, masked):
 
     aggregator = (MaskedAggregator if masked else PlainAggregator)(Traffic())
     ids, weights = np.arange(devices), np.full(devices, float(ROWS))
-    vectors = np.random.default_rng(0).random((devices, PARAMETERS), dtype=np.float32)
+    vectors = parameters_of((devices, PARAMETERS))
     ends = []
     for _ in range(2 * ROUNDS):
         collector = aggregator.open([ids], PARAMETERS)
@@ -84,7 +88,7 @@ def run_flower(devices, masked):
         def fit(self, parameters, config):
             return [layer.astype(np.float32, copy=False) for layer in parameters], ROWS, {}
 
-    model, ends, errors = np.random.default_rng(0).random(PARAMETERS, dtype=np.float32), [], []
+    model, ends, errors = parameters_of(PARAMETERS), [], []
 
     def after_round(number, layers, config):
         ends.append(time.perf_counter())

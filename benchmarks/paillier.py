@@ -14,7 +14,7 @@ import sys
 import time
 
 DEVICES = 100
-SHORT, LONG, PEER_VALUES = 10_000, 300_000, 150
+SHORT, LONG, PEER_VALUES = 10_000, 200_000, 150
 
 
 def timed(function, *arguments, **keywords):

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import phe
@@ -76,18 +77,16 @@ def test_equal_plaintexts_get_different_ciphertexts(key):
     assert len(set(key.public.encrypt([7] * 50))) == 50
 
 
-def test_helper_processes_make_fresh_blinders(key):
-    made = blinding._from_helper(key.public.n, key.public.base, 5)
-    assert len(set(made)) == 5
-    assert key.decrypt(made) == [0] * 5
-
-
-@pytest.mark.parametrize("helpers_run", [True, False])
-def test_a_long_job_is_whole_with_or_without_helpers(key, monkeypatch, tmp_path, helpers_run):
+@pytest.mark.parametrize(("helper", "made_here"), [("runs", 10), ("is absent", 20), ("fails", 20)])
+def test_a_long_job_is_shared_with_the_helpers_that_run(key, monkeypatch, tmp_path, helper, made_here):
     monkeypatch.setattr(blinding, "HELPER_START", 3)
-    if not helpers_run:
+    monkeypatch.setattr(blinding, "_raise", Mock(wraps=blinding._raise))
+    if helper == "is absent":
         monkeypatch.setattr(blinding.sys, "executable", str(tmp_path / "absent"))
+    if helper == "fails":
+        monkeypatch.setattr(blinding, "__file__", str(tmp_path / "absent.py"))
     made = blinding.blinders(key.public.n, key.public.base, 20, processes=3)
+    assert blinding._raise.call_count == made_here
     assert len(set(made)) == 20
     assert key.decrypt(made) == [0] * 20
 
@@ -112,6 +111,7 @@ def test_the_primes_stay_out_of_logs(key):
 def test_the_cloud_opens_the_total_over_edges(key, terms):
     sums = [Message.from_bytes(edge_with(terms, part).close().to_bytes()) for part in ([6, 5, 4], [0, 1, 2])]
     partial = open_total(key, Terms.from_bytes(terms.to_bytes()), sums)
+    assert max(sums[0].size, upload(terms, 0).size) <= terms.max_message_size
     assert (partial.devices.tolist(), partial.weight) == ([0, 1, 2, 4, 5, 6], 12)
     np.testing.assert_allclose(partial.mean, VECTORS[partial.devices].mean(axis=0), rtol=0, atol=3e-8)
 

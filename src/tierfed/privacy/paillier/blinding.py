@@ -11,7 +11,7 @@ processes. They run this file alone, and are told only the public key.
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -25,15 +25,22 @@ HELPER_START = 1000
 
 
 def blinders(n: Big, base: Big, count: int, *, processes: int = 1) -> list[Big]:
+    """`count` fresh blinders. The share of a helper that cannot run is made here."""
     helpers = min(processes - 1, count // (2 * HELPER_START))
     if helpers < 1:
         return [_raise(n, base, os.urandom(exponent_size(n))) for _ in range(count)]
     each = (count - HELPER_START) // (helpers + 1)
-    with ThreadPoolExecutor(helpers) as pool:
-        jobs = [pool.submit(_from_helper, n, base, each) for _ in range(helpers)]
-        made = blinders(n, base, count - helpers * each)
-        made += [blinder for job in jobs for blinder in job.result()]
-    return made + blinders(n, base, count - len(made))
+    with ExitStack() as stack:
+        started = []
+        with suppress(OSError):
+            for _ in range(helpers):
+                started.append(stack.enter_context(_start_helper(n, base, each)))
+                stack.callback(started[-1].kill)
+        made = blinders(n, base, count - len(started) * each)
+        for helper in started:
+            lines = helper.communicate()[0].splitlines()[-each:]
+            made += [mpz(line, 16) for line in lines] if helper.returncode == 0 else blinders(n, base, each)
+    return made
 
 
 def exponent_size(n: Big) -> int:
@@ -66,14 +73,11 @@ def _table(n: Big, base: Big) -> list[list[tuple[Big, Big]]]:
     return table
 
 
-def _from_helper(n: Big, base: Big, count: int) -> list[Big]:
-    """Nothing if no helper can run here, and then the caller makes them itself."""
-    command = [sys.executable, "-P", __file__, f"{int(n):x}", f"{int(base):x}", f"{count:x}"]
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
-        return [mpz(line, 16) for line in done.stdout.splitlines()[-count:]]
-    except (OSError, ValueError, subprocess.CalledProcessError):
-        return []
+def _start_helper(n: Big, base: Big, count: int) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", __file__, *(f"{int(number):x}" for number in (n, base, count))]
+    return subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    )
 
 
 if __name__ == "__main__":

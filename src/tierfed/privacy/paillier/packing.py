@@ -25,6 +25,11 @@ def ciphertext_size(key: PublicKey) -> int:
     return -(-int(key.square.bit_length()) // 8)
 
 
+def packed_size(key: PublicKey, words: int) -> int:
+    """The bytes of ciphertext that hold so many words."""
+    return ciphertext_size(key) * -(-words // slots(key))
+
+
 def _offset(key: PublicKey) -> Big:
     """2**63 in every slot, which turns signed digits into the unsigned ones that bytes hold."""
     return mpz.from_bytes((2**63).to_bytes(8, "little") * slots(key), "little")
@@ -54,7 +59,7 @@ def write(key: PublicKey, ciphertexts: Sequence[Big]) -> bytes:
 def read(key: PublicKey, data: bytes, words: int) -> list[Big]:
     """The ciphertexts of `words` packed words. Raises `Refused`."""
     size = ciphertext_size(key)
-    require(len(data) == size * -(-words // slots(key)), "The ciphertexts have the wrong length.")
+    require(len(data) == packed_size(key, words), "The ciphertexts have the wrong length.")
     ciphertexts = [mpz.from_bytes(data[start : start + size]) for start in range(0, len(data), size)]
     valid = all(ciphertext < key.square and ciphertext % key.n for ciphertext in ciphertexts)
     require(valid, "A ciphertext is outside the key's range.")

@@ -85,6 +85,11 @@ class Terms(Message, kind=33):
     def encoding(self) -> Encoding:
         return Encoding(self.length, self.members, self.statistics)
 
+    @property
+    def max_message_size(self) -> int:
+        """No upload or edge's sum is longer, so a driver need buffer no more."""
+        return 256 + 8 * self.members + packing.packed_size(self.key, self.encoding.words)
+
     def statement(self, device: int, ciphertexts: bytes) -> bytes:
         return b"tierfed paillier upload" + digest(*self.pieces(), device.to_bytes(8), ciphertexts)
 
