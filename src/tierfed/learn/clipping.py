@@ -1,16 +1,16 @@
 """The sum of clipped gradients that DP-SGD adds noise to (Abadi et al. 2016).
 
 Privacy rests on each row moving the sum by at most the clip, so no row may affect another's gradient. A test
-on sample rows cannot show that: think of `if x.max() > 1: x = x / 255`. So the model only ever sees a batch
-of one row, under `vmap` where it can and in a loop where it cannot.
+on sample rows cannot show that: think of `if x.max() > 1: x = x / 255`. So a user's code only ever sees a
+batch of one row, under `vmap` where it can and in a loop where it cannot.
 """
 
 import math
 import secrets
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, Literal
 
 import torch
@@ -20,9 +20,13 @@ from torch.linalg import vector_norm
 
 from tierfed.core.errors import InputError
 from tierfed.learn.row_gradients import Dense, RowGradients, joined
-from tierfed.learn.taps import Call, Taps, precise
+from tierfed.learn.stacks import StackTaps, layers_of
+from tierfed.learn.stateless import refuse_batch_norm, writes_refused, writes_undone
+from tierfed.learn.taps import RowTaps, Taps, precise
 
-_PIECE_VALUES = 1 << 24  # Roughly the most numbers held at once, whatever the batch.
+Method = Literal["stack", "layers", "vmap", "loop"]
+
+_PIECE_VALUES = 1 << 23  # Roughly the most numbers held at once, whatever the batch.
 _MOST_ROWS = 1024
 
 
@@ -36,16 +40,20 @@ class _Missed(RuntimeError):
 class ClippedGradient:
     """Sums the gradients of a batch's rows, each clipped to one L2 norm over all of `parameters`.
 
-    `row_losses(outputs, y)` gives one loss a row. Only the shapes and types of `example`, a batch, are read.
-    `method` says how the sum is found: "layers" from the inputs and output gradients of common layers, with
-    other parameters copied for each row; "vmap" with all of them copied; or "loop".
+    `row_losses(outputs, y)` gives each row's loss from that row alone. Only the shapes and types of the batch
+    `example` are read. `method` says how the sum is found:
+
+    - stack: from the inputs and output gradients of a plain stack of common layers;
+    - layers: likewise but under `vmap`, where any other parameter is copied for each row;
+    - vmap: with every parameter copied;
+    - loop: a row at a time.
 
     >>> model = nn.Linear(3, 2)
     >>> x, y = torch.randn(8, 3), torch.randint(2, (8,))
     >>> losses = nn.CrossEntropyLoss(reduction="none")
     >>> clipped = ClippedGradient(model, list(model.parameters()), losses, (x, y))
     >>> [tuple(total.shape) for total in clipped(x, y, clip=1.0)], clipped.method
-    ([(2, 3), (2,)], 'layers')
+    ([(2, 3), (2,)], 'stack')
     """
 
     def __init__(
@@ -67,12 +75,21 @@ class ClippedGradient:
         self._names = [names[id(parameter)] for parameter in parameters]
         self._copied: list[int] = []
         self._rows = 1
-        self.method: Literal["layers", "vmap", "loop"] = "loop"
+        self.method: Method = "loop"
 
+        refuse_batch_norm(module)
         generator = torch.Generator().manual_seed(0)
         x, y = (_synthetic(tensor, generator) for tensor in example)
         with torch.enable_grad():
-            activations = self._inspect(x, y)
+            try:
+                activations = self._activations(x, y)
+            except InputError:
+                raise
+            except Exception as error:
+                raise InputError(
+                    f"Private training tries the model on a made-up row of shape {list(x.shape[1:])}, "
+                    f"with values from 0 to 1. It must accept that, but gave {type(error).__name__}: {error}"
+                ) from error
             self._random = not _close(self._looped(x, y, 1.0), self._looped(x, y, 1.0), 0.0)
             self._choose(x, y, activations)
 
@@ -125,28 +142,40 @@ class ClippedGradient:
             for place, parameter in enumerate(self._parameters)
         ]
 
-    def _row_gradients(self, x: Tensor, y: Tensor) -> dict[int, RowGradients]:
-        """Every row's gradient for each parameter that the loss depends on, from one backward pass."""
+    def _forward(self, x: Tensor, y: Tensor) -> tuple[Tensor, Taps, list[Tensor]]:
+        """The rows' losses, the calls that were caught, and each row's own copy of the other parameters."""
         rows, parameters = len(x), self._parameters
         watched = {id(each): place for place, each in enumerate(parameters) if place not in self._copied}
-        copies = [parameters[place].detach().expand(rows, *parameters[place].shape) for place in self._copied]
-        calls: list[Call] = []
+        if self.method == "stack":
+            if (layers := layers_of(self._module)) is None:
+                raise RuntimeError("The model is not a plain stack of layers.")
+            stack = StackTaps(watched)
+            return self._row_losses(stack.run(layers, x), y).reshape(rows), stack, []
+
+        made: list[Taps] = []
 
         def forward(x: Tensor, y: Tensor, zero: Tensor, *own: Tensor) -> tuple[Tensor, ...]:
             swapped = {self._names[place]: copy for place, copy in zip(self._copied, own, strict=True)}
-            with Taps(watched, zero) as taps:
+            with RowTaps(watched, zero) as taps:
                 outputs = functional_call(self._module, swapped, (x,)) if own else self._module(x)
-            calls.extend(taps.calls)
+            made.append(taps)
             return self._row_losses(outputs, y), *taps.inputs, *taps.probes
 
+        copies = [parameters[place].detach().expand(rows, *parameters[place].shape) for place in self._copied]
         leaves = [leaf.requires_grad_() for leaf in (torch.zeros(rows, device=x.device), *copies)]
-        losses, *tapped = vmap(forward, randomness="different")(x.clone()[:, None], y[:, None], *leaves)
-        inputs, probes = tapped[: len(calls)], tapped[len(calls) :]
-        gradients = iter(_gradients(losses, [*probes, *copies, *parameters]))
+        with writes_undone(self._module):
+            losses, *tapped = vmap(forward, randomness="different")(x.clone()[:, None], y[:, None], *leaves)
+        (taps,) = made
+        taps.inputs, taps.probes = tapped[: len(taps.calls)], tapped[len(taps.calls) :]
+        return losses, taps, copies
 
+    def _row_gradients(self, x: Tensor, y: Tensor) -> dict[int, RowGradients]:
+        """Every row's gradient for each parameter that the loss depends on, from one backward pass."""
+        losses, taps, copies = self._forward(x, y)
+        gradients = iter(_gradients(losses, [*taps.probes, *copies, *self._parameters]))
         uses: defaultdict[int, list[RowGradients]] = defaultdict(list)
         with torch.autocast(x.device.type, enabled=False):
-            for call, seen, gradient in zip(calls, inputs, gradients, strict=False):
+            for call, seen, gradient in zip(taps.calls, taps.inputs, gradients, strict=False):
                 for place, use in () if gradient is None else call.gradients(seen.detach(), gradient):
                     uses[place].append(use)
             for place, gradient in zip(self._copied, gradients, strict=False):
@@ -159,7 +188,7 @@ class ClippedGradient:
     def _looped(self, x: Tensor, y: Tensor, clip: float) -> list[Tensor]:
         totals = self._zeros()
         for row in range(len(x)):
-            with _buffers_kept(self._module):
+            with writes_undone(self._module):
                 gradients = _gradients(self._loss(x, y, row), self._parameters)
             used = [
                 (total, each.to_dense())
@@ -179,35 +208,18 @@ class ClippedGradient:
     def _zeros(self) -> list[Tensor]:
         return [_zeros(parameter) for parameter in self._parameters]
 
-    def _inspect(self, x: Tensor, y: Tensor) -> int:
-        """Refuse a model that learns from rows outside its gradient. Returns the activations of one row."""
-        for name, layer in self._module.named_modules():
-            if isinstance(layer, nn.modules.batchnorm._BatchNorm) and (
-                layer.training or layer.running_mean is None
-            ):
-                raise InputError(
-                    f"Layer {name!r} is batch norm, which mixes rows and keeps their exact statistics. "
-                    "For private training, replace it with GroupNorm or LayerNorm."
-                )
+    def _activations(self, x: Tensor, y: Tensor) -> int:
+        """How many values one row gives rise to, from a pass that must leave the model as it was."""
         sizes = [x[0].numel()]
 
         def count(layer: nn.Module, inputs: Any, output: Any) -> None:
             sizes.append(output.numel() if isinstance(output, Tensor) else 0)
 
-        layers = [layer for layer in self._module.modules() if not isinstance(layer, torch.jit.ScriptModule)]
-        hooks = [layer.register_forward_hook(count) for layer in layers]
-        before = {name: tensor.detach().clone() for name, tensor in _state(self._module).items()}
-        try:
+        with writes_undone(self._module), writes_refused(self._module), ExitStack() as hooks:
+            for layer in self._module.modules():
+                if not isinstance(layer, torch.jit.ScriptModule):
+                    hooks.enter_context(layer.register_forward_hook(count))
             self._loss(x, y, 0)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        for name, tensor in _state(self._module).items():
-            if name not in before or not _same(tensor, before[name]):
-                raise InputError(
-                    f"The model changes {name!r} as rows pass through it, which no noise would protect. "
-                    "For private training, turn off that layer's running statistics, `max_norm` or the like."
-                )
         return sum(sizes)
 
     def _choose(self, x: Tensor, y: Tensor, activations: int) -> None:
@@ -215,14 +227,20 @@ class ClippedGradient:
         everything = list(range(len(self._parameters)))
         half = any(parameter.dtype.itemsize < 4 for parameter in self._parameters)
         tolerance = 0.05 if half or torch.is_autocast_enabled(x.device.type) else 1e-3
-        for self._copied in ([], everything):
+        methods: list[Method] = ["stack", "layers", "vmap"]
+        for self.method in methods:
+            self._copied = everything if self.method == "vmap" else []
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 try:
                     found = self._row_gradients(x, y)
                 except _Missed as missed:
+                    if self.method == "stack":
+                        continue
                     self._copied = missed.places
                     found = self._row_gradients(x, y)
-                with _evaluating(self._module):
+                with writes_undone(self._module):
+                    for layer in self._module.modules():
+                        layer.training = False
                     # At so small a clip, every row's norm counts.
                     if not _close(self._batched(x, y, 1e-3), self._looped(x, y, 1e-3), tolerance):
                         continue
@@ -230,11 +248,12 @@ class ClippedGradient:
                     t.numel() for each in found.values() for t in vars(each).values() if torch.is_tensor(t)
                 )
                 self._rows = max(1, min(_MOST_ROWS, _PIECE_VALUES // (3 * activations + 2 * held // len(x))))
-                self.method = "vmap" if self._copied == everything else "layers"
+                self.method = "vmap" if self._copied == everything else self.method
                 return
+        self.method = "loop"
 
 
-def _gradients(losses: Tensor, tensors: list[Tensor]) -> Sequence[Tensor | None]:
+def _gradients(losses: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
     if not losses.requires_grad:
         return [None] * len(tensors)
     return torch.autograd.grad(losses.sum(), tensors, allow_unused=True)
@@ -258,40 +277,3 @@ def _add(totals: list[Tensor], others: list[Tensor]) -> None:
 def _close(found: list[Tensor], expected: list[Tensor], tolerance: float) -> bool:
     error = math.hypot(*(float(vector_norm(a - b)) for a, b in zip(found, expected, strict=True)))
     return error <= tolerance * math.hypot(*(float(vector_norm(each)) for each in expected))
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and torch.allclose(a.to_dense(), b.to_dense(), 0, 0, equal_nan=True)
-
-
-def _state(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
-
-
-@contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    modes = [(layer, layer.training) for layer in module.modules()]
-    for layer, _ in modes:
-        layer.training = False
-    try:
-        yield
-    finally:
-        for layer, training in modes:
-            layer.training = training
-
-
-@contextmanager
-def _buffers_kept(module: nn.Module) -> Iterator[None]:
-    """Undo what a row writes to buffers, in case the model does so only for values unlike the trial's."""
-    kept = [
-        (layer, name, buffer, buffer.clone())
-        for layer in module.modules()
-        for name, buffer in layer._buffers.items()
-        if buffer is not None
-    ]
-    try:
-        yield
-    finally:
-        for layer, name, buffer, values in kept:
-            buffer.data = values
-            layer._buffers[name] = buffer

@@ -7,12 +7,17 @@ the weighted sum over rows, which saves a second backward pass (Bu et al. 2023).
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Self, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn import functional
+
+from tierfed.learn.cpu_kernels import product
+
+Windows: TypeAlias = tuple[tuple[int, int, int], ...]  # A kernel's size, stride and dilation on each axis.
 
 
 @dataclass
@@ -54,7 +59,7 @@ class Outer:
 
     def total(self, weights: Tensor) -> Tensor:
         scaled = self.gradients * weights.to(self.gradients.dtype)[:, None, None]
-        return (scaled.flatten(0, 1).T @ self.inputs.flatten(0, 1)).view(self.shape).movedim(-1, 1)
+        return product(scaled.flatten(0, 1).T, self.inputs.flatten(0, 1).T).view(self.shape).movedim(-1, 1)
 
     def dense(self) -> Dense:
         return Dense(
@@ -110,25 +115,34 @@ def joined(uses: Sequence[RowGradients]) -> RowGradients:
     if isinstance(whole, Lookup):
         return whole if places <= whole.shape[0] else whole.dense()
     width = whole.inputs.shape[2]
-    return whole if places == 1 or places * (width + outputs) < width * outputs else whole.dense()
+    # Ghost norms cost places^2 * (width + outputs) more products; writing out costs about 8 for each value.
+    quicker = places**2 * (width + outputs) < 8 * width * outputs
+    much_smaller = 4 * places * (width + outputs) < width * outputs
+    return whole if places == 1 or quicker or much_smaller else whole.dense()
 
 
-def patches(
-    images: Tensor,
-    kernel: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-) -> Tensor:
-    """What a convolution's kernel sees: from [n, channels, *size] to [n, *places, *kernel, channels].
+def patches(images: Tensor, padding: Sequence[int], windows: Windows) -> Tensor:
+    """What a convolution's kernel sees of [n, channels, *size]: for each image, [*places, *kernel, channels].
 
-    `padding` is in the order of `functional.pad`. With channels last, the copy moves long runs of memory.
+    `padding` is in the order of `functional.pad`.
     """
-    windows = images.movedim(1, -1)
-    windows = functional.pad(windows, (0, 0, *padding)) if any(padding) else windows.contiguous()
-    for axis, (size, step, gap) in enumerate(zip(kernel, stride, dilation, strict=True), start=1):
-        windows = windows.unfold(axis, (size - 1) * gap + 1, step)[..., ::gap]
-    return windows.movedim(len(kernel) + 1, -1)
+    images = images.movedim(1, -1)
+    images = functional.pad(images, (0, 0, *padding)) if any(padding) else images.contiguous()
+    # A strided copy is quick only where it moves long runs of memory.
+    if images.shape[-1] >= 8:
+        return _unfolded(images, windows)
+    return images.flatten(1).index_select(1, _positions(images.shape[1:], windows, images.device))
+
+
+def _unfolded(images: Tensor, windows: Windows) -> Tensor:
+    for axis, (size, stride, dilation) in enumerate(windows, start=1):
+        images = images.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
+    return images.movedim(len(windows) + 1, -1)
+
+
+@lru_cache(maxsize=16)
+def _positions(shape: torch.Size, windows: Windows, device: torch.device) -> Tensor:
+    return _unfolded(torch.arange(shape.numel(), device=device).view(1, *shape), windows).flatten()
 
 
 def _ghost_norms(factors: Outer | Lookup, overlaps: Tensor) -> Tensor:

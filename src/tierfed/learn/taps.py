@@ -5,6 +5,7 @@ It watches functions and not modules, so it also sees a layer that is used twice
 leaves it in the autograd graph, where the caller can see that it was missed.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,26 +40,29 @@ class Call:
             yield self.bias, _summed(gradients, self.bias_shape, self.trailing)
 
 
-class Taps(TorchFunctionMode):
-    """Records layers inside `vmap`. `zero` has one value a row, and requires a gradient.
+class Taps(TorchFunctionMode, ABC):
+    """Records each call's inputs, and a probe: a tensor whose gradient is that of the call's output.
 
-    Each layer's bias is added through a probe, a broadcast of `zero` plus the bias. The probe's gradient is
-    that of the layer's output, whatever is later done to the output in place.
+    `watched` maps the `id` of each parameter to its place.
     """
 
-    def __init__(self, watched: Mapping[int, int], zero: Tensor) -> None:
+    def __init__(self, watched: Mapping[int, int]) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.inputs: list[Tensor] = []
         self.probes: list[Tensor] = []
-        self._watched, self._zero = watched, zero
+        self._watched = watched
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         layer = _LAYERS.get(func)
-        if layer and any(id(value) in self._watched for value in (*args, *kwargs.values())):
+        if (
+            layer
+            and torch.is_grad_enabled()
+            and any(id(value) in self._watched for value in (*args, *kwargs.values()))
+        ):
             output = layer(self, *args, **kwargs)
             if output is not None:
                 return output
@@ -71,7 +75,7 @@ class Taps(TorchFunctionMode):
         def derivative(inputs: Tensor, gradients: Tensor) -> Outer:
             return Outer(_places(inputs), _places(gradients), weight.shape)
 
-        return self._tap(input, functional.linear(input, self._fixed(weight)), weight, bias, derivative)
+        return self._tap(input, self._multiply(input, self._fixed(weight)), weight, bias, derivative)
 
     def _convolution(
         self,
@@ -99,11 +103,10 @@ class Taps(TorchFunctionMode):
             sides = [side for margin in margins[::-1] for side in (margin // 2, margin - margin // 2)]
             images = inputs.reshape(-1, *inputs.shape[-axes - 1 :])
             gradients = _places(gradients.movedim(-axes - 1, -1))
-            seen = patches(images, kernel, each(stride), sides, each(dilation))
+            seen = patches(images, sides, tuple(zip(kernel, each(stride), each(dilation), strict=True)))
             return Outer(seen.reshape(*gradients.shape[:2], -1), gradients, (outputs, *kernel, channels))
 
-        convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[axes - 1]
-        output = convolve(input, self._fixed(weight), None, stride, padding, dilation)
+        output = self._convolve(input, self._fixed(weight), stride, padding, dilation)
         return self._tap(input, output, weight, bias, derivative, trailing=axes)
 
     def _group_norm(
@@ -147,6 +150,16 @@ class Taps(TorchFunctionMode):
 
         return self._tap(input, functional.embedding(input, self._fixed(weight)), weight, None, derivative)
 
+    def _multiply(self, input: Tensor, weight: Tensor) -> Tensor:
+        return functional.linear(input, weight)
+
+    def _convolve(self, input: Tensor, weight: Tensor, *settings: Any) -> Tensor:
+        return (torch.conv1d, torch.conv2d, torch.conv3d)[weight.ndim - 3](input, weight, None, *settings)
+
+    @abstractmethod
+    def _probed(self, output: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`output` plus `bias`, and its probe."""
+
     def _fixed(self, tensor: Tensor) -> Tensor:
         return tensor.detach() if id(tensor) in self._watched else tensor
 
@@ -159,13 +172,28 @@ class Taps(TorchFunctionMode):
         derivative: Derivative,
         trailing: int = 0,
     ) -> Tensor:
-        probe = self._zero if bias is None else self._zero + _aligned(self._fixed(bias), trailing)
-        probe = probe.to(output.dtype).expand(output.shape)
+        output, probe = self._probed(output, None if bias is None else _aligned(self._fixed(bias), trailing))
         places = self._watched.get(id(weight)), self._watched.get(id(bias))
         self.calls.append(Call(*places, derivative, () if bias is None else bias.shape, trailing))
         self.inputs.append(input)
         self.probes.append(probe)
-        return output + probe
+        return output
+
+
+class RowTaps(Taps):
+    """For use inside `vmap`. `zero` has one value a row, and requires a gradient.
+
+    The probe is a broadcast of `zero` that is added with the bias, so it keeps its meaning whatever the model
+    later does to the output in place.
+    """
+
+    def __init__(self, watched: Mapping[int, int], zero: Tensor) -> None:
+        super().__init__(watched)
+        self._zero = zero
+
+    def _probed(self, output: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        probe = (self._zero if bias is None else self._zero + bias).to(output.dtype).expand(output.shape)
+        return output + probe, probe
 
 
 _LAYERS: dict[object, Callable[..., Tensor | None]] = {
