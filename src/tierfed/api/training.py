@@ -85,7 +85,7 @@ def train(
     if "test" in options and not _is_path(options["test"]):
         given["test"] = options.pop("test")
 
-    base, entries = Job(), data if isinstance(data, list | tuple) else [data]
+    base, entries = validated(Job, {}), data if isinstance(data, list | tuple) else [data]
     if isinstance(data, Job):
         base, data = data, None
     elif len(entries) == 1 and _is_path(entries[0]) and Path(entries[0]).suffix.lower() == ".toml":

@@ -14,14 +14,14 @@ class Census:
 
     kind: str
     input_shape: tuple[int, ...]
-    classify: bool
+    classes: list[float]  # Training rows of each class; empty for a regression.
     rows: float | None
     devices: int
 
 
 def before_reading(job: Job) -> Job:
-    job = job.filled(keep="best" if job.patience else "last")
-    job = job.filled(validation=0.1 if job.keep == "best" else 0.0)
+    job = job.filled(keep="best") if job.patience else job
+    job = job.filled(validation=0.1) if job.keep == "best" or job.patience else job
     return job.filled(privacy_unit="record", delta=1e-5) if job.epsilon else job
 
 
@@ -66,7 +66,10 @@ def settle(job: Job, census: Census, *, own_loss: bool = False) -> Job:
         job = _for_images(job, census) if len(census.input_shape) == 3 else _for_tables(job, census)
 
     job = job.filled(optimizer="adam", momentum=0.0, weight_decay=0.0, schedule="cosine", edge_rounds=1)
-    skewed = census.classify and census.kind != "tensor" and job.federated and not (own_loss or job.unit)
+    job = job.filled(keep="last", validation=0.0)
+    skewed = (
+        len(census.classes) > 2 and census.kind != "tensor" and job.federated and not (own_loss or job.unit)
+    )
     return job.filled(lr=0.001 if job.optimizer == "adam" else 0.05, skew_correction=skewed)
 
 

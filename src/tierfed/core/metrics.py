@@ -17,6 +17,12 @@ def probabilities(logits: Floats) -> Floats:
     return shares
 
 
+def as_logits(outputs: Floats) -> Floats:
+    """A column for each class, also from a model that gives one logit for two classes."""
+    columns = outputs[:, None] if outputs.ndim == 1 else outputs
+    return columns if columns.shape[1] > 1 else np.concatenate([np.zeros_like(columns), columns], axis=1)
+
+
 def _ratio(top: Any, bottom: Any) -> Any:
     return top / np.maximum(bottom, 1e-12)
 

@@ -9,15 +9,15 @@ from torch import nn
 
 from tierfed.core.arrays import Array, Floats
 from tierfed.core.errors import InputError
-from tierfed.core.metrics import Classes, Scores, probabilities
+from tierfed.core.metrics import Classes, Scores, as_logits, probabilities
 from tierfed.data.labels import labelled
 from tierfed.data.schema import Schema
 from tierfed.data.stream import Batch
 from tierfed.learn.executors import torch_device
-from tierfed.learn.inference import Predictor, as_logits
+from tierfed.learn.inference import TorchPredictor
 from tierfed.learn.network import Network
 from tierfed.learn.saved import Card
-from tierfed.learn.scoring import Scorer, in_detail, rule_for
+from tierfed.learn.scoring import Scorer, in_detail, pieces, rule_for
 from tierfed.learn.setting import keep_freed_memory
 from tierfed.learn.step import Loss, Objective
 
@@ -28,7 +28,7 @@ class Answers:
     def __init__(self, module: nn.Module, schema: Schema, card: Card, loss: Loss | None) -> None:
         keep_freed_memory()
         self._schema, self._card = schema, card
-        self._predictor = Predictor(Network(module, torch_device("auto")), Objective(loss))
+        self._predictor = TorchPredictor(Network(module, torch_device("auto")), Objective(loss))
 
     def score(self, batches: Iterable[Batch]) -> Scores:
         scorer, tally = None, np.zeros(1)
@@ -39,7 +39,7 @@ class Answers:
                 if self._schema.kind == "tensor"
                 else np.flatnonzero(labelled(batch.y))
             )
-            for rows in self._predictor.pieces(batch.x, scored):
+            for rows in pieces(batch.x, scored):
                 x, y = batch.x[rows], batch.y[rows]
                 if scorer is None:
                     rule = rule_for(self._schema, self._predictor.outputs_and_loss(x, y)[0], y)
@@ -53,8 +53,8 @@ class Answers:
 
     def columns(self, batches: Iterable[Batch]) -> Iterator[dict[str, Any]]:
         for batch in batches:
-            pieces = self._predictor.pieces(batch.x, np.arange(batch.x.shape[0]))
-            if outputs := [self._predictor.outputs(batch.x[rows]) for rows in pieces]:
+            parts = pieces(batch.x, np.arange(batch.x.shape[0]))
+            if outputs := [self._predictor.outputs(batch.x[rows]) for rows in parts]:
                 own = self._predictions(np.concatenate(outputs))
                 yield own | {f"input {k}" if k in own else k: values for k, values in batch.keys.items()}
 

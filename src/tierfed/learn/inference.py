@@ -1,32 +1,24 @@
-"""Runs a model forward on any number of rows, in pieces of bounded size."""
+"""Runs a module forward."""
 
-from collections.abc import Iterator
+from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tierfed.core.arrays import Array, Floats, Ids
-from tierfed.data.fleet import Inputs
+from tierfed.core.arrays import Array, Floats
 from tierfed.data.labels import UNSEEN
 from tierfed.learn.network import Network
 from tierfed.learn.step import Objective, scores_of
 
-_VALUES = 2**17  # Input values in a piece: small enough for a CNN's activations to stay near the cache.
 
-
-class Predictor:
+class TorchPredictor:
     def __init__(self, network: Network, objective: Objective, module: nn.Module | None = None) -> None:
         self._network, self._objective = network, objective
         self._module = (network.replica(training=False) if module is None else module).eval()
 
-    def load(self, weights: Floats) -> "Predictor":
+    def load(self, weights: Floats) -> Self:
         self._network.write(self._module, weights)
         return self
-
-    def pieces(self, x: Inputs, rows: Ids) -> Iterator[Ids]:
-        size = min(max(_VALUES // int(np.prod(x.shape[1:])), 8), 4096)
-        return (rows[start : start + size] for start in range(0, len(rows), size))
 
     @torch.no_grad()
     def outputs(self, x: Array) -> Floats:
@@ -54,9 +46,3 @@ class Predictor:
 
 def _as_array(scores: Tensor) -> Floats:
     return scores.cpu().numpy()
-
-
-def as_logits(outputs: Floats) -> Floats:
-    """A column for each class, also from a model that gives one logit for two classes."""
-    columns = outputs[:, None] if outputs.ndim == 1 else outputs
-    return columns if columns.shape[1] > 1 else np.concatenate([np.zeros_like(columns), columns], axis=1)

@@ -27,9 +27,9 @@ def mlp(shape: Shape, outputs: int) -> nn.Module:
     return nn.Sequential(
         nn.Flatten(),
         nn.Linear(math.prod(shape), 64),
-        nn.ReLU(),
+        nn.SiLU(),
         nn.Linear(64, 64),
-        nn.ReLU(),
+        nn.SiLU(),
         nn.Linear(64, outputs),
     )
 

@@ -1,19 +1,35 @@
-"""Tallies of a model's answers on some rows, ready to be summed over devices."""
+"""Tallies of a model's answers on some rows, ready to be summed over devices. Needs no PyTorch."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Protocol, Self
 
 import numpy as np
 
 from tierfed.core.arrays import Array, Floats, Ids
-from tierfed.core.metrics import Classes, Numbers, Scores
-from tierfed.data.fleet import Shards
+from tierfed.core.metrics import Classes, Numbers, Scores, as_logits
+from tierfed.data.fleet import Inputs, Shards
 from tierfed.data.schema import Schema
-from tierfed.learn.inference import Predictor, as_logits
 
 Rule = Classes | Numbers | None
 _BINS = {"classes": 2048, "numbers": 240}
 _PRIVATE_BINS = {"classes": 24, "numbers": 60}  # Every bin gets noise, so there must be few.
 _PRIVATE_BOUND = 3.0  # In standard deviations of the label.
+
+
+_VALUES = 2**17  # Input values in a piece: small enough for a CNN's activations to stay near the cache.
+
+
+class Predictor(Protocol):
+    def load(self, weights: Floats) -> Self: ...
+
+    def outputs_and_loss(self, x: Array, y: Array) -> tuple[Floats | None, float, int]:
+        """Outputs, where they are one tensor; the summed loss; and the rows in that sum."""
+
+
+def pieces(x: Inputs, rows: Ids) -> Iterator[Ids]:
+    size = min(max(_VALUES // int(np.prod(x.shape[1:])), 8), 4096)
+    return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 def rule_for(schema: Schema, outputs: Floats | None, y: Array) -> Rule:
@@ -63,8 +79,10 @@ class Scorer:
         return np.append(self._counts(np.zeros((0, width)), np.zeros(0, np.int64)), [0, 0])
 
     def of_rows(self, shards: Shards, rows: Ids) -> Floats:
-        pieces = self.predictor.pieces(shards.x, rows)
-        return sum((self.of_batch(shards.x[piece], shards.y[piece]) for piece in pieces), start=self.nothing)
+        return sum(
+            (self.of_batch(shards.x[piece], shards.y[piece]) for piece in pieces(shards.x, rows)),
+            start=self.nothing,
+        )
 
     def read(self, tally: Floats, noise: float = 0.0) -> Scores:
         scores = self.rule.read(tally[:-2], noise) if self.rule else Scores({}, {}, {})

@@ -7,8 +7,7 @@ import numpy as np
 from tierfed.core.arrays import Floats, Ids
 from tierfed.core.metrics import Classes, Scores
 from tierfed.data.fleet import Fleet, Shards
-from tierfed.learn.inference import Predictor
-from tierfed.learn.scoring import Rule, Scorer, in_detail
+from tierfed.learn.scoring import Predictor, Rule, Scorer, in_detail
 from tierfed.simulate.channel import Channel
 from tierfed.simulate.guard import Question
 

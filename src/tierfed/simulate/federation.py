@@ -126,7 +126,9 @@ class Federation:
 
         with channel.edge_time():
             collector = channel.aggregator.open([group.devices for group in groups], self._layout.length)
-        for uploads in self._devices.upload(assignment, noise, arrivals.stale and arrivals.stale.damping):
+        for uploads in self._devices.upload(
+            assignment, noise, arrivals.stale.damping if arrivals.stale else None
+        ):
             with channel.edge_time():
                 withheld = collector.add(uploads.devices, uploads.vectors, uploads.weights)
             facts.left_out.update(uploads.broken.tolist(), withheld.tolist())

@@ -14,12 +14,13 @@ from tierfed.core.errors import InputError
 from tierfed.core.job import Job
 from tierfed.core.methods import method_class
 from tierfed.core.metrics import Classes
+from tierfed.core.skew import logit_shifts
 from tierfed.core.work import Executor, PrivateSteps, Recipe
 from tierfed.data.fleet import Fleet, Shards
 from tierfed.data.load import load
 from tierfed.data.schema import Schema
 from tierfed.learn.executors import choose_executor, torch_device
-from tierfed.learn.inference import Predictor
+from tierfed.learn.inference import TorchPredictor
 from tierfed.learn.models import architecture, build
 from tierfed.learn.network import Network
 from tierfed.learn.saved import SavedModel
@@ -82,7 +83,7 @@ def set_up(job: Job, given: Given, earlier: Settled | None, stack: ExitStack) ->
     combinations.check(job := before_reading(job))
     method = method_class(given.method or job.method)
     start = SavedModel(Path(job.init_from)) if job.init_from and not earlier else None
-    known = Schema.model_validate_json(earlier.schema) if earlier else start and start.schema
+    known = Schema.model_validate_json(earlier.schema) if earlier else start.schema if start else None
     if start and job.model == "auto" and given.model is None:
         job = job.model_copy(update={"model": start.card.architecture})
     loaded = load(given.sources, job, test=given.test, private=job.unit is not None, schema=known)
@@ -101,7 +102,9 @@ def set_up(job: Job, given: Given, earlier: Settled | None, stack: ExitStack) ->
     guard = None
     if job.unit:
         _check_private(job, network, fingerprints, loaded.fleet.train)
-        guard = stack.enter_context(Guard(job, fingerprints, devices, earlier and earlier.privacy_id))
+        guard = stack.enter_context(
+            Guard(job, fingerprints, devices, earlier.privacy_id if earlier else None)
+        )
         guard.check_budget(resumed=earlier is not None)
     channel = Channel(job, loaded.fleet.train, guard)
     defence = None
@@ -114,13 +117,20 @@ def set_up(job: Job, given: Given, earlier: Settled | None, stack: ExitStack) ->
     counts = np.array(earlier.counts) if earlier else _count(schema, fleet.train, channel)
     rows = None if job.unit == "device" else float(max(counts.sum(), devices))
     trainers = 1 if job.method == "pooled" else len(channel.eligible)
-    census = Census(schema.kind, schema.input_shape, schema.task == "classify", rows, trainers)
-    combinations.check(job := settle(job, census, own_loss=given.loss is not None))
+    census = Census(
+        schema.kind, schema.input_shape, counts.tolist() if schema.task == "classify" else [], rows, trainers
+    )
+    read_with, job = job.validation, settle(job, census, own_loss=given.loss is not None)
+    if (job.validation or 0) != (
+        read_with or 0
+    ):  # The defaults want validation rows, so deal the rows again.
+        return set_up(job, given, None, stack)
+    combinations.check(job)
     network = network or network_for(job)
 
     rare = len(counts) == 2 and schema.kind != "tensor" and bool(counts.min() < RARE * counts.sum())
     questions += [Question.CENSUS, *[Question.THRESHOLD] * rare, *[Question.SCORES] * (fleet.test is None)]
-    private = guard and guard.plan(job, (rows or 1) / trainers, questions)
+    private = guard.plan(job, (rows or 1) / trainers, questions) if guard else None
     shards = fleet.train.pooled() if job.method == "pooled" else fleet.train
     shifts = _shifts(shards, counts) if job.skew_correction and len(counts) > 1 else None
     setting = Setting(network, Objective(given.loss), shards, Recipe(job.seed, 1), shifts)
@@ -147,7 +157,7 @@ def set_up(job: Job, given: Given, earlier: Settled | None, stack: ExitStack) ->
         counts.tolist(),
         [*fingerprints, loaded.arrangement] if job.out else [],
         executor.name,
-        guard and guard.id,
+        guard.id if guard else None,
     )
     name = architecture(job.model, private=job.unit is not None and not job.init_from)
     examiner = _examiner(schema, fleet, channel, setting, counts)
@@ -204,19 +214,9 @@ def _count(schema: Schema, train: Shards, channel: Channel) -> Floats:
 
 
 def _shifts(shards: Shards, counts: Floats) -> Floats:
-    """log(a device's share of each class / everyone's share), as in logit adjustment (Menon et al. 2021).
-
-    Added to the logits in training, it accounts for the device's own mix of classes, so the model need not
-    learn that mix, and devices with different classes stop undoing each other's work. It stays on the device.
-    """
     own = np.zeros((len(shards), len(counts)))
     np.add.at(own, (np.repeat(np.arange(len(shards)), shards.sizes), shards.y[shards.rows]), 1)
-    everyone = (counts + 1) / (counts + 1).sum()
-    ratios = own / np.maximum(own.sum(axis=1, keepdims=True), 1) / everyone
-    import os
-
-    shifts: Floats = np.log(ratios + float(os.environ.get("FLOOR", 0.03)))
-    return shifts
+    return logit_shifts(own, counts)
 
 
 def _recipe(job: Job, pull: float, private: PrivateSteps | None) -> Recipe:
@@ -233,7 +233,7 @@ def _rows_a_turn(job: Job, shards: Shards) -> Floats:
 
 
 def _examiner(schema: Schema, fleet: Fleet, channel: Channel, setting: Setting, counts: Floats) -> Examiner:
-    predictor, train = Predictor(setting.network, setting.objective), fleet.train
+    predictor, train = TorchPredictor(setting.network, setting.objective), fleet.train
     rows = np.resize(train.rows, 2) if len(train.rows) < 2 else train.rows[:2]
     rule = rule_for(schema, predictor.outputs_and_loss(train.x[rows], train.y[rows])[0], train.y[rows])
     if isinstance(rule, Classes) and len(counts) == 2:

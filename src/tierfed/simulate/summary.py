@@ -30,7 +30,7 @@ def summarise(parts: Parts, progress: dict[str, Any], scores: Scores) -> dict[st
         details["classes"] = names
         if rule.count == 2:
             details |= {"rare_class": names[rule.rare], "threshold": float(1 / (1 + np.exp(-rule.threshold)))}
-    isolated = np.flatnonzero(parts.defence.isolation.isolated) if parts.defence else []
+    isolated: list[int] = np.flatnonzero(parts.defence.isolation.isolated).tolist() if parts.defence else []
     return {
         "format": FORMAT,
         "run": job.out,
@@ -59,9 +59,7 @@ def summarise(parts: Parts, progress: dict[str, Any], scores: Scores) -> dict[st
         "executor": parts.executor.name,
         "accelerator": parts.network.device.type,
         "scored_on": "test" if parts.fleet.test else "holdout" if parts.fleet.holdout else None,
-        "kept_round": progress["best_round"]
-        if job.keep == "best" and progress["best_round"]
-        else progress["rounds"],
+        "kept_round": progress["kept_round"] or progress["rounds"],
         "stopped": progress["stopped"],
         "left_out": progress["left_out"],
         "isolated": [parts.fleet.names[device] for device in isolated],

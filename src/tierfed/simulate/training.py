@@ -11,6 +11,7 @@ from tierfed.core import runs
 from tierfed.core.arrays import Array, Floats
 from tierfed.core.events import Listener, Notice, RoundEnded, Started
 from tierfed.core.job import Job
+from tierfed.core.keeping import Keeper
 from tierfed.core.metrics import Scores
 from tierfed.core.runs import RunFolder
 from tierfed.core.stored import restore, store
@@ -30,8 +31,6 @@ _MOST_NAMED = 10
 class Progress:
     rounds: int = 0
     seconds: float = 0.0
-    best_round: int = 0
-    best_loss: float | None = None
     stopped: str | None = None
     left_out: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
@@ -52,7 +51,7 @@ class _Run:
     def __init__(self, parts: Parts, folder: RunFolder | None, listen: Listener) -> None:
         self._parts, self._job, self._folder, self._listen = parts, parts.job, folder, listen
         self._trainer, self._private = parts.trainer, parts.job.unit is not None
-        self._progress = Progress()
+        self._progress, self._keeper = Progress(), Keeper()
         self._best: dict[str, Array] = {}
         self._history: list[dict[str, Any]] = []
         self._next_checkpoint = 0.0
@@ -69,7 +68,7 @@ class _Run:
         if defence := self._parts.defence:
             defence.isolation.restore(state["isolation"])
             defence.trust()
-        self._progress = Progress(**header["progress"])
+        self._progress, self._keeper = Progress(**header["progress"]), Keeper(**header["keeper"])
         vars(self._parts.channel.traffic).update(header["traffic"])
         self._history = self._folder.rewind(self._progress.rounds)
         if self._private and self._progress.rounds < self._job.rounds:
@@ -140,15 +139,13 @@ class _Run:
         self._listen(RoundEnded(record))
 
     def _validate(self, record: dict[str, Any]) -> None:
-        progress, patience = self._progress, self._job.patience
         if (loss := self._parts.examiner.validation_loss(self._trainer.weights)) is None:
             return
         record["validation_loss"] = loss
-        if progress.best_loss is None or loss < progress.best_loss:
-            progress.best_loss, progress.best_round = loss, progress.rounds
+        if self._keeper.keeps(self._job, record["round"], loss):
             self._best["weights"] = self._trainer.weights
-        elif patience and progress.rounds - progress.best_round >= patience:
-            progress.stopped = "patience"
+        if self._keeper.gives_up(self._job, record["round"]):
+            self._progress.stopped = "patience"
 
     def _models(self) -> Floats:
         return self._trainer.models if isinstance(self._trainer, Solo) else self._trainer.weights
@@ -156,9 +153,7 @@ class _Run:
     def _finish(self) -> Finished:
         job, parts = self._job, self._parts
         assert job.lr and job.rounds and job.edge_rounds
-        weights = (
-            self._best.get("weights", self._trainer.weights) if job.keep == "best" else self._trainer.weights
-        )
+        weights = self._best.get("weights", self._trainer.weights)
         models = self._models() if job.method == "alone" else weights
         try:
             if parts.tunes_threshold:
@@ -176,7 +171,7 @@ class _Run:
             lr = job.lr / (10 if job.schedule == "cosine" else 1)
             solo.train(job.rounds * job.edge_rounds, job.personalize_epochs, lr)
             personal, extra = solo.models, {"personalized": parts.examiner.final(solo.models).metrics}
-        summary = summarise(parts, asdict(self._progress), scores) | extra
+        summary = summarise(parts, asdict(self._progress) | asdict(self._keeper), scores) | extra
         return Finished.of(parts, weights, personal, summary, self._history)
 
     def _say(self, text: str, *, keep: bool = True) -> None:
@@ -198,7 +193,8 @@ class _Run:
         arrays = {
             f"{part}/{name}": np.asarray(a) for part, own in self._state().items() for name, a in own.items()
         }
-        header = {"settled": parts.settled, "progress": self._progress, "traffic": parts.channel.traffic}
+        header: dict[str, Any] = {"settled": parts.settled, "traffic": parts.channel.traffic}
+        header |= {"progress": self._progress, "keeper": self._keeper}
         store(
             self._folder.path / runs.CHECKPOINT, arrays, {key: asdict(value) for key, value in header.items()}
         )
