@@ -44,6 +44,17 @@ def table_mlp() -> nn.Module:
 MODELS = {"mlp": (image_mlp, (1, 28, 28)), "cnn": (tanh_cnn, (1, 28, 28)), "table": (table_mlp, (20,))}
 
 
+class OwnClass(nn.Module):
+    """The same layers behind a user's `forward`, which tierfed must run under `vmap`."""
+
+    def __init__(self, layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = layers.to(memory_format=torch.channels_last)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x)
+
+
 def tierfed_step(model: nn.Module, x: Tensor, y: Tensor) -> Step:
     parameters = list(model.parameters())
     sizes = [parameter.numel() for parameter in parameters]
@@ -90,7 +101,10 @@ def rate(step: Step, seconds: float) -> float:
 def compare(name: str, seconds: float, turns: int) -> None:
     make, shape = MODELS[name]
     x, y = torch.randn(ROWS, *shape), torch.randint(10, (ROWS,))
-    steps = {"tierfed": tierfed_step(make(), x, y)}
+    steps = {
+        "tierfed": tierfed_step(make(), x, y),
+        "tierfed, own class": tierfed_step(OwnClass(make()), x, y),
+    }
     for mode in ("hooks", "ghost"):
         steps[f"Opacus {mode}"] = opacus_step(make(), x, y, ghost=mode == "ghost")
         if name == "cnn":
@@ -99,11 +113,9 @@ def compare(name: str, seconds: float, turns: int) -> None:
     # Taking turns spreads the machine's other work over all contenders. The first turn warms up.
     rates = [{label: rate(step, seconds) for label, step in steps.items()} for _ in range(turns + 1)][1:]
     medians = {label: statistics.median(turn[label] for turn in rates) for label in steps}
+    best = max(value for label, value in medians.items() if label.startswith("Opacus"))
     for label, value in medians.items():
-        print(f"{name:6} {label:28} {value:8.1f} steps/s")
-    print(
-        f"{name:6} {'against the best of Opacus':28} {medians.pop('tierfed') / max(medians.values()):8.2f}x"
-    )
+        print(f"{name:6} {label:28} {value:8.1f} steps/s {value / best:6.2f}x")
 
 
 if __name__ == "__main__":
