@@ -131,7 +131,12 @@ def _fingerprint(pair: Pair) -> str:
     if isinstance(pair.x, np.ndarray):
         return fingerprint.ordered([pair.y, pair.x])
     step = max(1, len(pair.y) // _HASHED_LAZY_ROWS)
-    return fingerprint.ordered([pair.y, *fingerprint.blocks(pair.x, 0, len(pair.y), step=step)])
+    once, again = (
+        fingerprint.ordered([pair.y, *fingerprint.blocks(pair.x, 0, len(pair.y), step=step)])
+        for _ in range(2)
+    )
+    # Rows that are augmented at random would make the same data look new each time.
+    return once if once == again else fingerprint.ordered([pair.y, np.array(pair.x.shape)])
 
 
 def batch_rows(shape: tuple[int, ...]) -> int:

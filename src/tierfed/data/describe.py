@@ -20,7 +20,9 @@ def describe(sources: Sequence[Source], options: DataOptions) -> dict[str, Any]:
         "kind": corpus.schema.kind,
         "rows": sum(corpus.sizes),
         "label": _label(corpus, request.notices),
-        **{"columns": [], "left_out": [], "read_as": []},
+        "columns": [],
+        "left_out": [],
+        "read_as": [],
         **corpus.facts(),
         "notices": request.notices,
     }

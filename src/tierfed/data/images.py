@@ -2,12 +2,12 @@
 
 import hashlib
 import math
-import os
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -50,7 +50,7 @@ class Folder:
             notices.append(f"Skipped {counted(len(stray), 'file')} in {path} that are not images.")
         # Folders that wrap everything are no classes, except the last when nothing lies below it.
         folders = {tuple(file.split("/")[:-1]) for file in files}
-        shared = len(os.path.commonprefix(list(folders)))
+        shared = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False))))
         return cls(str(path), files, read, max(0, shared - (len(folders) == 1)))
 
     def __len__(self) -> int:

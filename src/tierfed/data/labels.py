@@ -20,6 +20,14 @@ MAX_CLASSES = 10_000
 _MAX_AUTO_CLASSES = 20
 
 
+def tally(codes: Ids, count: int) -> Ids:
+    """How often each of 0 to `count` - 1 occurs, leaving out -1. Blocks spare a copy of a long column."""
+    totals = np.zeros(count + 1, np.int64)
+    for start in range(0, len(codes), 1 << 18):
+        totals += np.bincount(codes[start : start + (1 << 18)] + 1, minlength=count + 1)
+    return totals[1:]
+
+
 @dataclass(frozen=True)
 class Labels:
     """One source's class labels: row `i` has `texts[codes[i]]`. A code of -1 or an empty text is missing."""
@@ -41,7 +49,7 @@ class Labels:
     def counts(self) -> Counter[str]:
         """Rows for each spelling."""
         counts: Counter[str] = Counter()
-        rows = np.bincount(self.codes + 1, minlength=len(self.texts) + 1)[1:]
+        rows = tally(self.codes, len(self.texts))
         for text, count in zip(self.texts, rows.tolist(), strict=True):
             if count and tidy(text):
                 counts[tidy(text)] += count
@@ -139,7 +147,7 @@ def classify(
                 f"{part.source} has the labels {listing(new)}, which the earlier run's model lacks; it knows "
                 f"{listing(schema.classes)}. Remove those rows, or train a new model."
             )
-    held = [set(np.flatnonzero(np.bincount(y + 1)[1:]).tolist()) for y in numbers]
+    held = [set(np.flatnonzero(tally(y, len(schema.classes))).tolist()) for y in numbers]
     trained = set().union(*held[: len(sites)])
     if extra := sorted(set().union(*held) - trained):
         notices.append(

@@ -16,7 +16,7 @@ from tierfed.data import arrays, fingerprint, grids, scaling
 from tierfed.data.corpus import Corpus, Request
 from tierfed.data.fleet import Fleet, Shards
 from tierfed.data.labels import labelled
-from tierfed.data.partition import HOLDOUT, TRAIN, VALIDATION, deal, set_aside, sorted_by
+from tierfed.data.partition import HOLDOUT, TRAIN, VALIDATION, deal, narrow, set_aside, shuffled, sorted_by
 from tierfed.data.schema import Scale, Schema
 from tierfed.data.sources import KIND_NAMES, Source, device_names, kind_of
 from tierfed.data.transform import model_ready
@@ -45,7 +45,7 @@ class Loaded:
     def arrangement(self) -> str:
         """A hash of which row is where. If it changes, rows that were trained on may now be held out."""
         train = self.fleet.train
-        sample = fingerprint.blocks(train.x, 0, len(train.y), step=max(1, len(train.y) // 64))
+        sample = [train.x[:: max(1, len(train.y) // 1000)]] if isinstance(train.x, np.ndarray) else []
         return fingerprint.ordered([train.rows, train.offsets, train.y, *sample])
 
     @property
@@ -167,13 +167,13 @@ def _fleet(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fleet
     tensors = schema.kind == "tensor"
     rows = np.arange(len(y)) if tensors else _labelled_rows(y, "The data", request)
     if not tensors and not schema.fitted:
-        _check_variety(y[rows], schema)
+        _check_variety(y if len(rows) == len(y) else y[rows], schema)
     holdout = options.holdout if options.holdout is not None else 0 if tensors or corpus.test else 0.2
-    validation = options.validation or 0
+    validation, partition = options.validation or 0, Partition.parse(options.partition)
 
     shuffling, dealing, splitting = np.random.default_rng(options.seed).spawn(3)
-    classes = np.maximum(y, 0) if y.ndim == 1 and y.dtype.kind == "i" else None
-    order = rows if request.private else shuffling.permutation(rows)
+    classes = narrow(np.maximum(y, 0)) if y.ndim == 1 and y.dtype.kind == "i" else None
+    order = rows if request.private else shuffled(rows, partition, shuffling)
     order = order if classes is None else sorted_by(classes, order)
     if len(sources) > 1:
         owners, names = np.repeat(np.arange(len(sources)), corpus.sizes), device_names(sources)
@@ -185,7 +185,7 @@ def _fleet(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fleet
                 "Leave `devices` out."
             )
     else:
-        devices, partition = options.devices or (1 if tensors else 3), Partition.parse(options.partition)
+        devices = options.devices or (1 if tensors else 3)
         if devices > len(rows):
             raise InputError(
                 f"There are more devices ({devices:,}) than rows ({len(rows):,}). Lower --devices, or add rows."
@@ -195,7 +195,7 @@ def _fleet(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fleet
                 f"{options.partition} deals rows by class, and this label has no class for each row. "
                 "Use iid or by:COLUMN."
             )
-        classes = np.zeros(len(y), np.int64) if classes is None else classes
+        classes = np.zeros(len(y), np.uint8) if classes is None else classes
         owners = deal(partition, devices, classes, order, dealing, private=request.private)
         names = [f"device{number}" for number in range(1, devices + 1)]
     roles = set_aside(owners, order, holdout, validation, splitting, private=request.private)

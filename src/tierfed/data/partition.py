@@ -11,23 +11,38 @@ from tierfed.core.data_options import Partition
 from tierfed.core.errors import InputError
 
 TRAIN, VALIDATION, HOLDOUT = range(3)
+_NEIGHBOURS = 1 << 15
+
+
+def narrow(numbers: Array) -> Array:
+    """Whole numbers from 0 in the smallest type that holds them."""
+    return numbers.astype(np.min_scalar_type(int(numbers.max(initial=0))), copy=False)
 
 
 def sorted_by(keys: Array, rows: Ids) -> Ids:
     """`rows` in the order of `keys[rows]`, keeping ties in place. Narrow keys get NumPy's radix sort."""
-    narrow = keys.astype(np.min_scalar_type(int(keys.max(initial=0))))
-    return rows[np.argsort(narrow[rows], kind="stable")]
+    return rows[np.argsort(narrow(keys)[rows], kind="stable")]
+
+
+def shuffled(rows: Ids, partition: Partition, rng: np.random.Generator) -> Ids:
+    """Dealing in turn needs only neighbours mixed, which keeps every later pass in the processor's cache."""
+    order = rows.copy()
+    step = _NEIGHBOURS if partition.kind in ("iid", "by") else len(rows)
+    for start in range(0, len(rows), step):
+        rng.shuffle(order[start : start + step])
+    return order
 
 
 def deal(
     partition: Partition, devices: int, classes: Ids, order: Ids, rng: np.random.Generator, *, private: bool
 ) -> Ids:
     """Each row's device. `order` has the rows to deal, sorted by class and shuffled within each."""
-    owners = np.zeros(len(classes), np.int64)
+    turns = narrow(np.arange(devices))
+    owners: Array = np.zeros(len(classes), turns.dtype)
     if partition.kind == "iid":
         if private:
             return rng.integers(devices, size=len(classes))
-        owners[order] = np.arange(len(order)) % devices
+        owners[order] = np.tile(turns, -(-len(order) // devices))[: len(order)]
         return owners
 
     count = int(classes.max()) + 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from tierfed.core.arrays import Array
 from tierfed.core.errors import InputError
@@ -29,7 +29,7 @@ def _opened(where: str, data: bytes) -> Iterator[Image.Image]:
                 if data[128:132] == b"DICM"
                 else Image.open(io.BytesIO(data), formats=_FORMATS)
             )
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise OSError("it is damaged, or not an image") from None
         yield image
 
@@ -82,16 +82,16 @@ def _dicom(where: str, data: bytes) -> Image.Image:
     """The first frame, as a viewer shows it: through its stored window, with bone white."""
     try:
         import pydicom
-        from pydicom import pixels
+        from pydicom.pixels import processing, utils
     except ImportError:
         raise InputError(f"Reading {where} needs DICOM support: pip install 'tierfed[dicom]'.") from None
     record = pydicom.dcmread(io.BytesIO(data))
     if record.Rows * record.Columns > (Image.MAX_IMAGE_PIXELS or np.inf):
         raise OSError(f"it has {record.Rows} x {record.Columns} pixels, which is over the limit")
-    values = pixels.pixel_array(record, index=0)
+    values = utils.pixel_array(record, index=0)
     if record.PhotometricInterpretation == "PALETTE COLOR":
-        values = pixels.apply_color_lut(values, record)
+        values = processing.apply_color_lut(values, record)
     if values.ndim == 2:
-        values = pixels.apply_voi_lut(pixels.apply_modality_lut(values, record), record)
+        values = processing.apply_voi_lut(processing.apply_modality_lut(values, record), record)
     values = values.astype(np.float32) * (-1 if record.PhotometricInterpretation == "MONOCHROME1" else 1)
     return _stretched(values, float(values.min()), float(values.max()))

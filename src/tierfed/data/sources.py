@@ -74,11 +74,12 @@ def kind_of(source: Any) -> Kind:
 @contextmanager
 def reading(what: object, *errors: type[BaseException]) -> Iterator[None]:
     """Reports a failure to read `what` as the input's fault. `errors` are those of the library in use."""
+    expected: tuple[type[BaseException], ...] = (OSError, EOFError, zlib.error, zipfile.BadZipFile, *errors)
     try:
         yield
     except InputError:
         raise
-    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, *errors) as error:
+    except expected as error:
         reason = getattr(error, "strerror", None) or str(error).partition("\n")[0] or type(error).__name__
         raise InputError(
             f"Cannot read {what}: {reason.rstrip('.')}. Check that it is readable, complete and what its name "

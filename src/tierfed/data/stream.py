@@ -18,9 +18,9 @@ def batches(source: Source, schema: Schema, options: ReadOptions, *, labelled: b
     if isinstance(source, arrays.Pair):
         found = arrays.batches(source, schema, labelled=labelled)
     elif kind == schema.kind == "table":
-        from tierfed.data.tables import reader
+        from tierfed.data.tables import streaming
 
-        found = reader.batches(source, schema, options, labelled=labelled)
+        found = streaming.batches(source, schema, options, labelled=labelled)
     elif (
         kind == schema.kind
         or (kind == "array" and schema.kind != "table")

@@ -12,7 +12,7 @@ import polars as pl
 
 from tierfed.core.arrays import Array, Floats, Ids
 from tierfed.core.errors import InputError
-from tierfed.data.labels import Labels
+from tierfed.data.labels import Labels, tally
 from tierfed.data.schema import Column
 from tierfed.data.tables import dates
 from tierfed.data.tables.notation import cleaned, is_number, split_units
@@ -43,7 +43,7 @@ class Cells:
 
     @cached_property
     def codes(self) -> Ids:
-        return np.where(np.isnan(self.values), -1, self.values).astype(np.int64)
+        return whole(self.values)
 
     @cached_property
     def clean(self) -> pl.Series:
@@ -57,7 +57,7 @@ class Cells:
     @cached_property
     def counts(self) -> Ids:
         """Rows for each of `texts`."""
-        return np.bincount(self.codes + 1, minlength=len(self.clean) + 1)[1:]
+        return tally(self.codes, len(self.clean))
 
     def share(self, chosen: pl.Series) -> float:
         """The share of the rows that have a value whose text is `chosen`."""
@@ -78,12 +78,13 @@ class Cells:
             distinct = np.unique(self.values[~np.isnan(self.values)])
             return np.searchsorted(distinct, self.values), [*map(number_text, distinct.tolist()), ""]
         keys = [value_key(text, self.table.notation.missing) for text in self.texts]
-        return np.where(self.codes < 0, len(keys), self.codes), [*keys, ""]
+        return self.codes, [*keys, ""]
 
     def categories(self) -> Counter[str]:
         places, keys = self.keyed
-        counts: Counter[str] = Counter()
-        for key, count in zip(keys, np.bincount(places, minlength=len(keys)).tolist(), strict=True):
+        rows = np.bincount(places, minlength=len(keys)) if self.texts is None else self.counts
+        counts = Counter({"": len(places) - int(rows.sum())})
+        for key, count in zip(keys, rows.tolist(), strict=False):
             counts[key] += count
         return +counts
 
@@ -163,6 +164,12 @@ class Cells:
 _NO_DATE = "is not a date. Write it like 2024-01-31 or 2024-01-31 17:30:00, or check --date-order"
 
 
+def whole(places: Floats) -> Ids:
+    """Places as integers, with -1 for NaN."""
+    out: Ids = np.fmax(places, -1, out=np.empty(len(places), np.int64), casting="unsafe")
+    return out
+
+
 def _bucket(key: str, column: Column) -> int:
     return len(column.values) + zlib.crc32(key.encode()) % column.buckets if column.buckets else -1
 
@@ -174,3 +181,10 @@ def blanked(values: Array, sentinels: Sequence[float]) -> Floats:
     if sentinels:
         values[np.isin(values, sentinels)] = np.nan
     return values
+
+
+def encode(cells: Sequence[Cells], column: Column, advice: str = "") -> None:
+    """Overwrites the cells' values with their encoding."""
+    for each in cells:
+        if (values := each.encoded(column, advice)) is not each.values:
+            each.values[:] = values

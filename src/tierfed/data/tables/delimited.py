@@ -9,8 +9,9 @@ import csv
 import io
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -25,36 +26,73 @@ from tierfed.data.tables.notation import Notation
 from tierfed.data.tables.table import SAMPLE_ROWS, Chunk, Table
 from tierfed.data.words import counted
 
-BLOCK_CHARACTERS = 8 << 20
-MAX_ROW_CHARACTERS = 4 << 20
-_SAMPLE_CHARACTERS = 1 << 20
+BLOCK_BYTES = 4 << 20
+MAX_ROW_BYTES = 4 << 20
+_SAMPLE_BYTES = 1 << 20
+_MAX_FIELD_LINES = 1000
 # In order of preference: commas also turn up inside numbers and prose.
 _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas", " ": "spaces"}
 _COMMON_GAPS = ["?", "NA", "N/A", "n/a", "null", "NULL"]
 
 
-def text_blocks(path: Path, encoding: str, size: int, *, quotes: bool = True) -> Iterator[str]:
-    """The file's text in pieces of about `size` that end with a row."""
-    codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+@contextmanager
+def decoding(path: Path, encoding: str) -> Iterator[None]:
     try:
-        with reading(path), io.TextIOWrapper(open_bytes(path), encoding=codec) as file:
-            while block := file.read(size):
-                lines = [file.readline(MAX_ROW_CHARACTERS)]
-                inside = quotes and (('"' in block and block.count('"')) + lines[0].count('"')) % 2
-                # A quoted field may span lines. A lone quote, as in 5" bolt, must not swallow the file.
-                while inside and lines[-1] and len(lines) < 1000:
-                    lines.append(file.readline(MAX_ROW_CHARACTERS))
-                    inside = (inside + lines[-1].count('"')) % 2
-                if max(map(len, lines)) == MAX_ROW_CHARACTERS:
-                    raise InputError(
-                        f"{path} has a line of over {MAX_ROW_CHARACTERS:,} characters. Is it a table?"
-                    )
-                yield "".join([block, *lines])
+        yield
     except UnicodeError as error:
         raise InputError(
-            f"{path} is not {encoding} text. If it is a table, give its encoding, such as --encoding cp1252 or "
-            "--encoding utf-16, or save it as UTF-8."
+            f"{path} is not {encoding} text. If it is a table, give its encoding, such as --encoding cp1252 "
+            "or --encoding utf-16, or save it as UTF-8."
         ) from error
+
+
+def row_blocks(path: Path, encoding: str, size: int, *, quotes: bool = True) -> Iterator[bytes]:
+    """The file as UTF-8 with Unix line ends, in pieces of about `size` that end with a row."""
+    with reading(path), decoding(path, encoding), open_bytes(path) as file:
+        pieces: Iterator[bytes] = iter(lambda: file.read(size), b"")
+        if codecs.lookup(encoding).name != "utf-8":
+            pieces = map(str.encode, codecs.iterdecode(pieces, encoding))
+        rest = next(pieces, b"").removeprefix(codecs.BOM_UTF8)
+        for piece in pieces:
+            # A carriage return at the very end may be half of a pair.
+            text, rest = (rest[:-1], b"\r") if rest.endswith(b"\r") else (rest, b"")
+            text = _unix(text)
+            end = _last_row_end(text) if quotes and b'"' in text else text.rfind(b"\n") + 1
+            if end:
+                yield text[:end]
+            elif len(text) > MAX_ROW_BYTES:
+                raise InputError(
+                    f"{path} has a row of over {MAX_ROW_BYTES >> 20} MiB. Check that it is a table, and look "
+                    "for an unmatched quote."
+                )
+            rest = text[end:] + rest + piece
+        if rest:
+            yield _unix(rest)
+
+
+def _unix(text: bytes) -> bytes:
+    return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
+
+
+def _last_row_end(text: bytes) -> int:
+    """The end of the last line that is not inside a quoted field, or 0."""
+    last = end = text.rfind(b"\n") + 1
+    inside = text.count(b'"', 0, end) % 2
+    for _ in range(_MAX_FIELD_LINES):
+        if not inside:
+            return end
+        start = text.rfind(b"\n", 0, end - 1) + 1
+        inside, end = (inside + text.count(b'"', start, end)) % 2, start
+    return last  # The quote is a lone one, as in 5" bolt.
+
+
+def _ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    """Parses the next chunk while the caller works on this one."""
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(next, chunks, None)
+        while chunk := pending.result():
+            pending = pool.submit(next, chunks, None)
+            yield chunk
 
 
 def _records(text: str, separator: str) -> Iterator[list[str]]:
@@ -89,43 +127,45 @@ class _Parser:
     encoding: str
     separator: str
     layout: Layout
-    notation: Notation
+    comma: bool = False  # The decimal mark is a comma.
+    has_gaps: bool = False
 
     def chunks(self, numbers: Collection[str], size: int | None = None) -> Iterator[Chunk]:
         done = 0
-        for block in text_blocks(self.path, self.encoding, size or BLOCK_CHARACTERS):
-            if not done and self.layout.start:
-                reader = csv.reader(lines := io.StringIO(block, newline="\n"), delimiter=self.separator)
-                done = len(list(islice(reader, self.layout.start)))
-                block = lines.read()
-            frame = self._quickly(block, numbers) if numbers else None
-            if frame is None:
-                frame = self._quickly(block, ())
-            if frame is None:
-                frame = self._carefully(block, done)
-            yield without_empty_rows(frame, done + 1)
-            done += frame.height
+        with decoding(self.path, self.encoding):
+            for block in row_blocks(self.path, self.encoding, size or BLOCK_BYTES):
+                if done < self.layout.start:
+                    reader = csv.reader(lines := io.StringIO(block.decode()), delimiter=self.separator)
+                    done += len(list(islice(reader, self.layout.start - done)))
+                    block = lines.read().encode()
+                frame = self._quickly(block, numbers) if numbers else None
+                if frame is None:
+                    frame = self._quickly(block, ())
+                if frame is None:
+                    frame = self._carefully(block.decode(), done)
+                yield without_empty_rows(frame, done + 1)
+                done += frame.height
 
-    def _quickly(self, block: str, numbers: Collection[str]) -> pl.DataFrame | None:
-        names, comma = self.layout.names, self.notation.decimal == "comma"
+    def _quickly(self, block: bytes, numbers: Collection[str]) -> pl.DataFrame | None:
+        names, comma = self.layout.names, self.comma
         # With decimal commas Polars would take 1.234 for a fraction. It keeps quotes that follow a space.
-        if self.separator == " " or (numbers and comma and "." in block):
+        if self.separator == " " or (numbers and comma and b"." in block):
             return None
-        if (quotes := '"' in block) and f'{self.separator} "' in block:
+        if (quotes := b'"' in block) and f'{self.separator} "'.encode() in block:
             return None
         try:
             frame = pl.read_csv(
-                block.encode(),
+                block,
                 has_header=False,
                 separator=self.separator,
                 schema={name: pl.Float64 if name in numbers else pl.String for name in names},
-                null_values=_COMMON_GAPS if numbers and self.notation.has_gaps else None,
+                null_values=_COMMON_GAPS if numbers and self.has_gaps else None,
                 decimal_comma=comma and self.separator != ",",
             )
         except pl.exceptions.PolarsError:
             return None
         if frame[names[-1]].has_nulls():
-            separators = block.count(self.separator)
+            separators = block.count(self.separator.encode())
             if quotes:
                 inner = pl.col(pl.String).str.count_matches(self.separator, literal=True).sum()
                 separators -= int(frame.select(inner).to_numpy().sum())
@@ -175,7 +215,8 @@ def without_empty_rows(frame: pl.DataFrame, first: int) -> Chunk:
 
 
 def open_delimited(path: Path, options: ReadOptions, notation: Notation, expected: Collection[str]) -> Table:
-    text = next(text_blocks(path, options.encoding, _SAMPLE_CHARACTERS), "")
+    with decoding(path, options.encoding):
+        text = next(row_blocks(path, options.encoding, _SAMPLE_BYTES), b"").decode()
     if text.count("\0") > len(text) / 8:
         raise InputError(
             f"{path} is not {options.encoding} text. Give a CSV, Parquet, Excel or JSON Lines file, unpack it if "
@@ -185,17 +226,21 @@ def open_delimited(path: Path, options: ReadOptions, notation: Notation, expecte
     with reading(path, csv.Error):
         preview = list(islice(_records(text, separator), PREVIEW_ROWS + (options.header_row or 0)))
     layout = find_layout(str(path), preview, options.header_row, expected, notation.missing)
-    parser = _Parser(path, options.encoding, separator, layout, notation)
-    sample = next(parser.chunks((), _SAMPLE_CHARACTERS)).frame.head(SAMPLE_ROWS)
+    parser = _Parser(path, options.encoding, separator, layout)
+    head = next(parser.chunks((), _SAMPLE_BYTES)).frame
+    sample = head.head(SAMPLE_ROWS)
     notation.learn(sample, separator)
-    read_as = [f"separated by {_SEPARATORS.get(separator, repr(separator))}", *layout.described()]
+    parser = replace(
+        parser, comma=notation.decimal == "comma", has_gaps=any(gap in text for gap in _COMMON_GAPS)
+    )
     return Table(
         str(path),
         layout.names,
         sample,
-        parser.chunks,
+        lambda numbers: _ahead(parser.chunks(numbers)),
         notation,
-        read_as,
-        layout.header is not None,
-        layout.notices,
+        [f"separated by {_SEPARATORS.get(separator, repr(separator))}", *layout.described()],
+        named=layout.header is not None,
+        notices=layout.notices,
+        expected_rows=head.height * path.stat().st_size // len(text),
     )

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from tierfed.data.schema import CYCLE_SECONDS, Column, ColumnType
-from tierfed.data.tables.cells import Cells
+from tierfed.data.tables.cells import Cells, encode
 from tierfed.data.tables.dates import is_date
 from tierfed.data.tables.notation import is_number, split_units
 from tierfed.data.words import TRUTH, fold, name_key, natural
@@ -19,6 +19,8 @@ BUCKETS = 64
 _FEW = 20
 _MAX_GROUPS = 50  # An identifier with more values than this names things, not groups of them.
 _FLAGGED_SHARE = 0.005
+_SAMPLED_ROWS = 50_000
+CATEGORY_ADVICE = ". If the column holds categories, name it in --categories"
 _ID_WORDS = {"id", "uid", "udi", "uuid", "guid", "identifier", "mrn", "ssn"}
 _ID_NAMES = re.compile(r"index|idx|#|unnamed: ?\d+|serial( n[a-z.]+)?|(row|user|patient|customer|record)id")
 _COUNTER_NAMES = re.compile(r"column1|n|row|record|seq|sample|case|(.* )?(no|nr|num|number)\.?")
@@ -104,22 +106,42 @@ def category_column(name: str, sites: Sequence[Cells], *, private: bool) -> Colu
     return Column(name=name, type="category", values=tuple(sorted(common, key=natural)), buckets=buckets)
 
 
-def numeric_column(
-    column: Column, sites: Sequence[Cells], missing: int, *, private: bool
-) -> Column | LeftOut:
-    """`column` with what its encoded values show. `missing` is how many of them are NaN."""
+def numeric_column(column: Column, sites: Sequence[Cells], *, private: bool) -> Column | LeftOut:
+    """`column` with what its encoded values show."""
     dated = column.type == "date"
     if private:
         return column.model_copy(update={"flagged": True, "cycles": tuple(CYCLE_SECONDS) if dated else ()})
-    rows = sum(len(cells.values) for cells in sites)
-    if missing == rows:
+    # Only a column that looks empty or constant in a sample is read through.
+    step = sum(len(cells.values) for cells in sites) // _SAMPLED_ROWS | 1
+    sample = np.concatenate([cells.values[::step] for cells in sites])
+    missing = np.isnan(sample).mean()
+    if missing == 1 and all(np.isnan(cells.values).all() for cells in sites):
         return LeftOut("empty")
-    head = np.concatenate([cells.values[:1000] for cells in sites])
-    if not missing and (head == head[0]).all() and all((cells.values == head[0]).all() for cells in sites):
+    if (sample == sample[0]).all() and all((cells.values == sample[0]).all() for cells in sites):
         return LeftOut("the same in every row")
     cycles = []
     if dated:
         times = np.concatenate([cells.values for cells in sites])
         span, clocked = np.nanmax(times) - np.nanmin(times), np.nanmax(times % CYCLE_SECONDS["day"]) > 0
         cycles = ["day"] * bool(clocked) + [c for c in ("week", "year") if span > CYCLE_SECONDS[c] / 2]
-    return column.model_copy(update={"flagged": missing >= _FLAGGED_SHARE * rows, "cycles": tuple(cycles)})
+    return column.model_copy(update={"flagged": bool(missing >= _FLAGGED_SHARE), "cycles": tuple(cycles)})
+
+
+def draft_column(name: str, sites: Sequence[Cells], *, category: bool, private: bool) -> Column | LeftOut:
+    """Decides what a column is, and encodes the sites' cells accordingly. `category` is the user's word."""
+    kind: ColumnType = "category"
+    unit = ""
+    if not category:
+        kind, unit = infer_type(sites)
+        if verdict := identifier(name, sites, kind, private=private):
+            return verdict
+        if kind == "number" and named_like_identifier(name) and not has_fractions(sites):
+            kind = "category"
+    if kind == "category":
+        column = category_column(name, sites, private=private)
+        if isinstance(column, Column):
+            encode(sites, column)
+        return column
+    column = Column(name=name, type=kind, unit=unit)
+    encode(sites, column, CATEGORY_ADVICE)
+    return numeric_column(column, sites, private=private)

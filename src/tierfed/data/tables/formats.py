@@ -12,7 +12,13 @@ from tierfed.core.data_options import ReadOptions
 from tierfed.core.errors import InputError, nearest
 from tierfed.data.schema import Schema
 from tierfed.data.sources import check_archive, path_of, reading
-from tierfed.data.tables.delimited import BLOCK_CHARACTERS, open_delimited, text_blocks, without_empty_rows
+from tierfed.data.tables.delimited import (
+    BLOCK_BYTES,
+    decoding,
+    open_delimited,
+    row_blocks,
+    without_empty_rows,
+)
 from tierfed.data.tables.layout import MAX_COLUMNS, PREVIEW_ROWS, column_names, find_layout
 from tierfed.data.tables.notation import Notation
 from tierfed.data.tables.table import SAMPLE_ROWS, Chunk, Table
@@ -138,10 +144,12 @@ def _lazy(source: str, frame: pl.DataFrame | pl.LazyFrame, notation: Notation, r
 
 def _json_lines(path: Path, options: ReadOptions, notation: Notation) -> Table:
     def frames() -> Iterator[pl.DataFrame]:
-        for block in text_blocks(path, options.encoding, BLOCK_CHARACTERS, quotes=False):
+        for block in row_blocks(path, options.encoding, BLOCK_BYTES, quotes=False):
             try:
-                if block.strip():
-                    yield _flat(pl.read_ndjson(io.BytesIO(block.encode()), infer_schema_length=None))
+                with decoding(path, options.encoding):
+                    filled = bool(block.decode().strip())
+                if filled:
+                    yield _flat(pl.read_ndjson(io.BytesIO(block), infer_schema_length=None))
             except _POLARS_ERRORS as error:
                 raise InputError(
                     f"{path} is not JSON Lines ({str(error).splitlines()[0][:100]}). Write one complete object on "

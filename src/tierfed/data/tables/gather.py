@@ -8,7 +8,8 @@ import numpy as np
 import polars as pl
 
 from tierfed.core.arrays import Floats, Ids
-from tierfed.data.tables.cells import Cells, blanked, factorize
+from tierfed.data.schema import Schema
+from tierfed.data.tables.cells import Cells, blanked, factorize, whole
 from tierfed.data.tables.table import Chunk, Table
 
 
@@ -24,14 +25,20 @@ class Slot:
 class Gathered:
     """A row for each row of the tables added, and a column for each slot."""
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
+    def __init__(self, slots: Sequence[Slot], expected_rows: int = 0) -> None:
         self.slots = slots
-        self.matrix: Floats = np.empty((0, len(slots)))
+        # Reserved rows cost nothing until they are written.
+        self._store = np.empty((expected_rows + expected_rows // 8, len(slots)))
+        self._height = 0
         self.tables: list[Table] = []
         self.bounds = [0]
         self._texts: list[dict[int, pl.Series]] = []
         self._starts: list[int] = []
         self._row_numbers: list[range | Ids] = []
+
+    @property
+    def matrix(self) -> Floats:
+        return self._store[: self._height]
 
     def add(self, table: Table, chunks: Iterable[Chunk] | None = None) -> None:
         names = [table.find(slot.name) for slot in self.slots]
@@ -39,30 +46,28 @@ class Gathered:
         pieces: dict[int, list[pl.Series]] = {
             at: [] for at, name in enumerate(names) if name is not None and name not in plain
         }
-        offsets = dict.fromkeys(pieces, 0)
         for chunk in table.chunks(plain) if chunks is None else chunks:
-            start, height = len(self.matrix), chunk.frame.height
+            start, height = self._height, chunk.frame.height
             columns = []
             for at, name in enumerate(names):
                 if name is None:
                     column = pl.Series(np.full(height, np.nan))
                 elif at in pieces:
-                    codes, texts = factorize(chunk.frame[name])
-                    column = pl.Series(codes + offsets[at])
-                    pieces[at].append(texts)
-                    offsets[at] += len(texts)
+                    column = _coded(chunk.frame[name], pieces[at])
                 else:
                     column = _numbers(table, chunk, name, self.slots[at].advice)
                 columns.append(column.alias(str(at)))
-            # Resizing in place moves pages rather than bytes, so the matrix is never held twice.
-            self.matrix.resize((start + height, len(names)), refcheck=False)
-            block = self.matrix[start:]
-            if columns:
-                block[:] = pl.DataFrame(columns).to_numpy()
+            block = pl.DataFrame(columns).to_numpy(order="c", writable=True).reshape(height, len(names))
             blanked(block, ())
             if sentinels := table.notation.sentinels:
                 numeric = [at for at in range(len(names)) if at not in pieces]
                 block[:, numeric] = blanked(block[:, numeric], sentinels)
+            self._height += height
+            if self._height > len(self._store):
+                # Resizing in place moves pages rather than bytes, so the matrix is never held twice.
+                # No view of it outlives a statement until all tables are added.
+                self._store.resize((self._height, len(names)), refcheck=False)
+            self._store[start : self._height] = block
             self._starts.append(start)
             self._row_numbers.append(chunk.rows)
         self.tables.append(table)
@@ -75,7 +80,7 @@ class Gathered:
             return pieces[0] if pieces else pl.Series(dtype=pl.String)
         places, texts = factorize(pl.concat(pieces))
         codes = self.matrix[self.bounds[-2] :, slot]
-        codes[:] = np.append(places, np.nan)[np.where(np.isnan(codes), -1, codes).astype(np.intp)]
+        codes[:] = np.append(places, np.nan)[whole(codes)]
         return texts
 
     def cells(self, slot: int) -> list[Cells]:
@@ -114,6 +119,19 @@ def plain_columns(table: Table, slots: Sequence[Slot]) -> set[str]:
     return {name for name in wanted if name is not None and table.is_plain(name)}
 
 
+def _coded(column: pl.Series, pieces: list[pl.Series]) -> pl.Series:
+    """Each cell's place in `pieces`, end to end, which gains a piece if the first lacks any of its texts."""
+    column = column.cast(pl.String)
+    if len(pieces) == 1:
+        codes = column.cast(pl.Enum(pieces[0]), strict=False).to_physical()
+        if codes.null_count() == column.null_count():
+            return codes.cast(pl.Float64)
+    places, texts = factorize(column)
+    offset = sum(map(len, pieces))
+    pieces.append(texts)
+    return pl.Series(places + offset)
+
+
 def _numbers(table: Table, chunk: Chunk, name: str, advice: str) -> pl.Series:
     column = chunk.frame[name]
     if column.dtype != pl.String:
@@ -123,3 +141,11 @@ def _numbers(table: Table, chunk: Chunk, name: str, advice: str) -> pl.Series:
         if numbers.null_count() == column.null_count():
             return numbers
     return pl.Series(Cells.of(table, column, chunk.rows).numbers(advice=advice))
+
+
+def input_slots(schema: Schema) -> list[Slot]:
+    return [Slot(column.name, column.type != "number" or bool(column.unit)) for column in schema.columns]
+
+
+def label_slot(schema: Schema) -> Slot:
+    return Slot(schema.label or "", schema.task == "classify" or bool(schema.label_unit))

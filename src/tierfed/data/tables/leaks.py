@@ -33,7 +33,7 @@ def _tracks(values: Floats, y: Floats) -> bool:
     if 2 * known.sum() < len(y) or np.ptp(values[known]) == 0 or np.ptp(y[known]) == 0:
         return False
     ranks = [np.searchsorted(np.sort(each[known]), each[known]) for each in (values, y)]
-    return bool(abs(np.corrcoef(*ranks)[0, 1]) > 0.9995)
+    return bool(abs(np.corrcoef(ranks[0], ranks[1])[0, 1]) > 0.9995)
 
 
 def _reveals(values: Floats, y: Ids, *, ordered: bool) -> bool:

@@ -33,7 +33,6 @@ class Notation:
     usual_decimal: Mark | None = None
     usual_date_order: Literal["dmy", "mdy"] | None = None
     doubtful: str = ","  # The marks that leave a number such as 1,234 ambiguous while `decimal` is unknown.
-    has_gaps: bool = False
 
     @classmethod
     def start(cls, options: ReadOptions, schema: Schema | None) -> "Notation":
@@ -50,7 +49,6 @@ class Notation:
         texts = [column for column in sample if column.dtype == pl.String]
         if texts:
             cells = pl.concat(texts).drop_nulls()
-            self.has_gaps = cells.str.contains(r"^(\?|NA|N/A|n/a|null|NULL)$").any()
             marked = cleaned(cells.filter(cells.str.contains(r"[.,]")).unique())
             self._settle(marked)
             # Between commas, a quoted "1,2" may be a list, and is too little to turn 1.234 into 1234.

@@ -1,32 +1,29 @@
-"""Reads tables through one schema: whole for training, or a chunk at a time for prediction."""
+"""Reads tables through one schema: drafting it first if none is given."""
 
-import zlib
 from collections.abc import Iterator, Sequence
-from datetime import datetime, timedelta
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from tierfed.core.arrays import Array, Floats, Ids
-from tierfed.core.data_options import Partition, ReadOptions
+from tierfed.core.data_options import Partition
 from tierfed.core.errors import InputError
 from tierfed.data import fingerprint
-from tierfed.data.arrays import batch_rows
-from tierfed.data.corpus import Batch, Corpus, Request
-from tierfed.data.labels import choose_task, class_numbers, classify
+from tierfed.data.corpus import Corpus, Request
+from tierfed.data.labels import choose_task, classify
 from tierfed.data.schema import Column, Schema
 from tierfed.data.tables import draft, sites
-from tierfed.data.tables.cells import Cells
+from tierfed.data.tables.cells import Cells, encode
 from tierfed.data.tables.draft import LeftOut
 from tierfed.data.tables.formats import open_table
-from tierfed.data.tables.gather import Gathered, Slot, plain_columns
+from tierfed.data.tables.gather import Gathered, Slot, input_slots, label_slot
 from tierfed.data.tables.leaks import giveaways
-from tierfed.data.tables.table import Table
-from tierfed.data.transform import Scaled
-from tierfed.data.words import fold, listing, name_key, natural, tidy
+from tierfed.data.tables.summary import column_facts, every_cell
+from tierfed.data.words import listing, name_key, natural, tidy
 
-_FEATURE_ADVICE = ". If the column holds categories, name it in --categories"
 _LABEL_ADVICE = ". If the labels are names of classes, use --task classify"
 
 
@@ -57,7 +54,7 @@ class _Reading:
         by = Partition.parse(options.partition).column
         by = by and sites.resolve(by, "--partition", self.names, first)
         if self.given:
-            label, slots = self.given.label, _slots(self.given)
+            label, slots = self.given.label, input_slots(self.given)
             for table in self.tables:
                 sites.conform(table, self.given, labelled=True)
         else:
@@ -74,7 +71,7 @@ class _Reading:
         if by:
             slots.append(Slot(by, text=True))
 
-        gathered = Gathered(slots)
+        gathered = Gathered(slots, sum(table.expected_rows for table in self.tables + self.tests))
         for table in self.tables + self.tests:
             gathered.add(table)
         schema, kept = (
@@ -84,7 +81,7 @@ class _Reading:
             sites.conform(table, schema, labelled=True)
         for slot, column in zip(kept, schema.columns, strict=True):
             # Drafting has already encoded the sites' own cells.
-            _encode(gathered.cells(slot)[0 if self.given else count :], column)
+            encode(gathered.cells(slot)[0 if self.given else count :], column)
         if not self.given:
             notations = [table.notation for table in self.tables]
             schema = schema.model_copy(
@@ -104,12 +101,12 @@ class _Reading:
         def fingerprints() -> list[str]:
             # A privacy ledger must know the data again whichever columns a job uses, so those are all read.
             if self.request.private or y is None:
-                return [fingerprint.unordered(_every_cell(table)) for table in self.tables]
+                return [fingerprint.unordered(every_cell(table)) for table in self.tables]
             return [
                 fingerprint.unordered(
                     map(np.column_stack, zip(_pieces(x[a:b]), _pieces(y[a:b]), strict=True))
                 )
-                for a, b in zip(bounds, bounds[1:], strict=False)
+                for a, b in pairwise(bounds)
             ]
 
         return Corpus(
@@ -145,7 +142,7 @@ class _Reading:
             elif verdict := self._plainly_identifier(name):
                 self.left_out[name] = verdict
             else:
-                slots.append(Slot(name, named or name in self.forced, _FEATURE_ADVICE))
+                slots.append(Slot(name, named or name in self.forced, draft.CATEGORY_ADVICE))
         return slots
 
     def _plainly_identifier(self, name: str) -> LeftOut | None:
@@ -166,7 +163,7 @@ class _Reading:
             if table.find(label) is None:
                 sites.resolve(label, "--label", table.by_key, table)
         if self.given:
-            return _label_slot(self.given)
+            return label_slot(self.given)
         # Codes such as 007 keep their spelling only as text.
         sample = self.tables[0].sample[self.tables[0].find(label) or label]
         padded = sample.dtype == pl.String and sample.str.contains(r"^0[0-9]").any()
@@ -174,13 +171,10 @@ class _Reading:
 
     def _draft(self, gathered: Gathered, inputs: int, label: str | None) -> tuple[Schema, list[int]]:
         private, notices, count = self.request.private, self.request.notices, len(self.tables)
-        gaps = sum(
-            np.isnan(piece).sum(axis=0) for piece in _pieces(gathered.matrix[: gathered.bounds[count]])
-        )
         columns: dict[int, Column] = {}
         for slot in range(inputs):
             name, cells = gathered.slots[slot].name, gathered.cells(slot)[:count]
-            column = self._column(name, cells, int(np.asarray(gaps)[slot]))
+            column = draft.draft_column(name, cells, category=name in self.forced, private=private)
             if isinstance(column, LeftOut):
                 self.left_out[name] = column
                 continue
@@ -210,28 +204,10 @@ class _Reading:
         )
         return schema, list(columns)
 
-    def _column(self, name: str, cells: Sequence[Cells], missing: int) -> Column | LeftOut:
-        """Drafts one column, and encodes its cells."""
-        private = self.request.private
-        kind, unit = ("category", "") if name in self.forced else draft.infer_type(cells)
-        if name not in self.forced:
-            if verdict := draft.identifier(name, cells, kind, private=private):
-                return verdict
-            if kind == "number" and draft.named_like_identifier(name) and not draft.has_fractions(cells):
-                kind = "category"
-        if kind == "category":
-            column = draft.category_column(name, cells, private=private)
-            if isinstance(column, Column):
-                _encode(cells, column)
-            return column
-        column = Column(name=name, type=kind, unit=unit)
-        _encode(cells, column, _FEATURE_ADVICE)
-        if any(each.texts is not None for each in cells):
-            missing = sum(int(np.isnan(each.values).sum()) for each in cells)
-        return draft.numeric_column(column, cells, missing, private=private)
-
     def _labels(self, cells: Sequence[Cells], schema: Schema) -> tuple[Schema, Array]:
         options, count = self.options, len(self.tables)
+        # The label is passed over several times, which is quicker once it is out of the matrix.
+        cells = [replace(each, values=each.values.copy()) for each in cells]
         if not self.given and options.task != "classify":
             kind, unit = draft.infer_type(cells[:count])
             if options.task == "regress" or (kind == "number" and not _are_classes_with_unit(cells, unit)):
@@ -255,7 +231,7 @@ class _Reading:
 
     def _facts(self, schema: Schema, x: Floats) -> dict[str, Any]:
         place = {name: at for at, name in enumerate(self.names.values())}
-        columns = [_column_facts(column, values) for column, values in zip(schema.columns, x.T, strict=True)]
+        columns = [column_facts(column, values) for column, values in zip(schema.columns, x.T, strict=True)]
         read_as = [
             note
             for table in self.tables
@@ -284,89 +260,10 @@ def _pieces(array: Array) -> Iterator[Array]:
     return (array[start : start + 4096] for start in range(0, len(array), 4096))
 
 
-def _slots(schema: Schema) -> list[Slot]:
-    return [Slot(column.name, column.type != "number" or bool(column.unit)) for column in schema.columns]
-
-
-def _label_slot(schema: Schema) -> Slot:
-    return Slot(schema.label or "", schema.task == "classify" or bool(schema.label_unit))
-
-
-def _encode(cells: Sequence[Cells], column: Column, advice: str = "") -> None:
-    for each in cells:
-        if (values := each.encoded(column, advice)) is not each.values:
-            each.values[:] = values
-
-
 def _groups(cells: Cells) -> tuple[Ids, list[str]]:
     places, keys = cells.keyed
-    used = sorted({keys[place] for place in np.flatnonzero(np.bincount(places))}, key=natural)
+    used = sorted({keys[place] for place in np.unique(places)}, key=natural)
     spelled = dict(zip(keys, map(tidy, cells.texts if cells.texts is not None else keys), strict=False))
     numbers = {key: number for number, key in enumerate(used)}
     owners = np.array([numbers.get(key, 0) for key in keys])[places]
     return owners, [spelled[key] if key else "(missing)" for key in used]
-
-
-def _every_cell(table: Table) -> Iterator[Floats]:
-    """All of a table as numbers, with a checksum for each text, in a way that re-saving keeps."""
-    slots = [Slot(name) for name in table.names]
-    for chunk in table.chunks(plain_columns(table, slots)):
-        columns = []
-        for column in chunk.frame:
-            if column.dtype == pl.String:
-                cells = Cells.of(table, column, chunk.rows)
-                sums = pl.Series([zlib.crc32(fold(text).encode()) for text in cells.clean], dtype=pl.Float64)
-                values = table.notation.numbers(cells.clean).fill_null(sums).to_numpy()
-                columns.append(
-                    np.append(np.where(cells.gaps.to_numpy(), np.nan, values), np.nan)[cells.codes]
-                )
-            else:
-                columns.append(column.cast(pl.Float64).to_numpy())
-        yield np.column_stack(columns)
-
-
-def _column_facts(column: Column, values: Floats) -> dict[str, Any]:
-    if column.type == "category":
-        missing = int((values == column.values.index("")).sum()) if "" in column.values else 0
-        known = [value for value in column.values if value]
-        detail = f"{'over ' if column.buckets else ''}{len(known)} values: {listing(known, 5)}"
-    else:
-        missing, ends = int(np.isnan(values).sum()), (np.nanmin(values), np.nanmax(values))
-        if column.type == "date":
-            moments = (datetime(1970, 1, 1) + timedelta(seconds=max(float(end), -6e10)) for end in ends)
-            detail = " to ".join(f"{moment:%Y-%m-%d %H:%M}".removesuffix(" 00:00") for moment in moments)
-        else:
-            detail = (
-                "yes or no" if column.type == "flag" else f"{ends[0]:g} to {ends[1]:g} {column.unit}".strip()
-            )
-    return {"name": column.name, "type": column.type, "missing": missing, "detail": detail}
-
-
-def batches(source: Any, schema: Schema, options: ReadOptions, *, labelled: bool) -> Iterator[Batch]:
-    table = open_table(source, "the data frame", options, schema)
-    sites.conform(table, schema, labelled=labelled)
-    slots = _slots(schema) + [_label_slot(schema)] * labelled
-    keys = {name: own for name in schema.keys if (own := table.find(name))}
-    step = batch_rows(schema.input_shape)
-    for chunk in table.chunks(plain_columns(table, slots)):
-        gathered = Gathered(slots)
-        gathered.add(table, [chunk])
-        for slot, column in enumerate(schema.columns):
-            _encode(gathered.cells(slot), column)
-        y = None
-        if labelled:
-            [cells] = gathered.cells(len(slots) - 1)
-            regress = schema.task == "regress"
-            y = cells.numbers(schema.label_unit) if regress else class_numbers(cells.labels(), schema)
-        x = Scaled(gathered.keep(range(len(schema.columns))), schema)
-        for start in range(0, x.shape[0], step):
-            rows = np.arange(start, min(start + step, x.shape[0]))
-            yield Batch(
-                x[rows],
-                None if y is None else schema.scale_target(y[rows]),
-                {name: _trimmed(chunk.frame[own].slice(start, step)) for name, own in keys.items()},
-            )
-
-
-def _trimmed(column: pl.Series) -> list[Any]:
-    return (column.str.strip_chars() if column.dtype == pl.String else column).to_list()

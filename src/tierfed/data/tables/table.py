@@ -32,6 +32,7 @@ class Table:
     read_as: list[str]
     named: bool = True
     notices: list[str] = field(default_factory=list)
+    expected_rows: int = 0  # A guess, to reserve memory by.
     categorical: Collection[str] = ()  # Columns that the format itself types as categories.
     nested: Collection[str] = ()  # Columns of lists or raw bytes, which read as empty.
     _plain: dict[str, bool] = field(default_factory=dict)
