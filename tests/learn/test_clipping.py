@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from tierfed.core.errors import InputError
-from tierfed.learn import clipping
+from tierfed.learn import clipping, row_gradients
 from tierfed.learn.clipping import ClippedGradient
 
 
@@ -282,6 +282,7 @@ def test_an_empty_batch_gives_zeros(name):
 
 def test_a_big_batch_goes_in_pieces(monkeypatch):
     monkeypatch.setattr(clipping, "_PIECE_VALUES", 20_000)
+    monkeypatch.setattr(row_gradients, "_CACHED_VALUES", 2500)
     model, shape = build("cnn")
     clipped, x, y = prepare(model, shape, rows=40)
     passes = []

@@ -80,6 +80,7 @@ class ClippedGradient:
         refuse_batch_norm(module)
         generator = torch.Generator().manual_seed(0)
         x, y = (_synthetic(tensor, generator) for tensor in example)
+        unused = torch.get_rng_state()
         with torch.enable_grad():
             try:
                 activations = self._activations(x, y)
@@ -90,7 +91,7 @@ class ClippedGradient:
                     f"Private training tries the model on a made-up row of shape {list(x.shape[1:])}, "
                     f"with values from 0 to 1. It must accept that, but gave {type(error).__name__}: {error}"
                 ) from error
-            self._random = not _close(self._looped(x, y, 1.0), self._looped(x, y, 1.0), 0.0)
+            self._random = not torch.equal(unused, torch.get_rng_state())
             self._choose(x, y, activations)
 
     def __call__(self, x: Tensor, y: Tensor, clip: float) -> list[Tensor]:
@@ -99,8 +100,10 @@ class ClippedGradient:
             raise InputError(f"The clipping norm must be a positive number, but it is {clip}.")
         if len(x) != len(y):
             raise InputError(f"A batch has {len(x)} rows but {len(y)} labels.")
-        if self._random:
-            # With a known seed, one more row would shift the dropout masks of all the rows after it.
+        # With a known seed, one more row would shift the dropout masks of all the rows after it.
+        if not x.is_cpu:
+            torch.manual_seed(secrets.randbits(63))
+        elif self._random:
             torch.default_generator.manual_seed(secrets.randbits(63))
         with torch.enable_grad():
             if self.method == "loop" or not len(x):

@@ -5,6 +5,7 @@ follows from those factors without building it (Goodfellow 2015; "ghost" norms, 
 the weighted sum over rows, which saves a second backward pass (Bu et al. 2023).
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -18,6 +19,7 @@ from torch.nn import functional
 from tierfed.learn.cpu_kernels import product
 
 Windows: TypeAlias = tuple[tuple[int, int, int], ...]  # A kernel's size, stride and dilation on each axis.
+_CACHED_VALUES = 1 << 18
 
 
 @dataclass
@@ -114,18 +116,41 @@ def joined(uses: Sequence[RowGradients]) -> RowGradients:
     places, outputs = whole.gradients.shape[1:]
     if isinstance(whole, Lookup):
         return whole if places <= whole.shape[0] else whole.dense()
-    width = whole.inputs.shape[2]
-    # Ghost norms cost places^2 * (width + outputs) more products; writing out costs about 8 for each value.
-    quicker = places**2 * (width + outputs) < 8 * width * outputs
-    much_smaller = 4 * places * (width + outputs) < width * outputs
-    return whole if places == 1 or quicker or much_smaller else whole.dense()
+    return whole if _stays_factored(places, whole.inputs.shape[2], outputs) else whole.dense()
 
 
-def patches(images: Tensor, padding: Sequence[int], windows: Windows) -> Tensor:
-    """What a convolution's kernel sees of [n, channels, *size]: for each image, [*places, *kernel, channels].
+def convolved(images: Tensor, gradients: Tensor, padding: Sequence[int], windows: Windows) -> Outer | Dense:
+    """A kernel's gradients, from inputs [rows, n, channels, *size] and gradients [rows, places, outputs].
 
     `padding` is in the order of `functional.pad`.
     """
+    rows, places, outputs = gradients.shape
+    shape = (outputs, *(size for size, _, _ in windows), images.shape[2])
+    width = math.prod(shape[1:])
+
+    def seen(images: Tensor) -> Tensor:
+        return _patches(images.flatten(0, 1), padding, windows).reshape(len(images), places, width)
+
+    if _stays_factored(places, width, outputs):
+        return Outer(seen(images), gradients, shape)
+    # Patches are many times the size of the images, so they are made and used while they are in the cache.
+    values, step = gradients.new_empty(rows, outputs, width), max(1, _CACHED_VALUES // (places * width))
+    for some, theirs, out in zip(
+        images.split(step), gradients.mT.split(step), values.split(step), strict=True
+    ):
+        torch.bmm(theirs, seen(some), out=out)
+    return Dense(values.view(rows, *shape), channels_last=True)
+
+
+def _stays_factored(places: int, width: int, outputs: int) -> bool:
+    # Ghost norms cost places^2 * (width + outputs) more products; writing out costs about 8 for each value.
+    quicker = places**2 * (width + outputs) < 8 * width * outputs
+    much_smaller = 4 * places * (width + outputs) < width * outputs
+    return places == 1 or quicker or much_smaller
+
+
+def _patches(images: Tensor, padding: Sequence[int], windows: Windows) -> Tensor:
+    """What a kernel sees of [n, channels, *size]: for each image, [*places, *kernel, channels]."""
     images = images.movedim(1, -1)
     images = functional.pad(images, (0, 0, *padding)) if any(padding) else images.contiguous()
     # A strided copy is quick only where it moves long runs of memory.

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from tierfed.learn.row_gradients import Dense, Lookup, Outer, RowGradients, patches
+from tierfed.learn.row_gradients import Dense, Lookup, Outer, RowGradients, convolved
 
 # From a layer's inputs and its outputs' gradients, each with a leading axis of rows.
 Derivative = Callable[[Tensor, Tensor], RowGradients]
@@ -89,22 +89,21 @@ class Taps(TorchFunctionMode, ABC):
     ) -> Tensor | None:
         if groups != 1:
             return None
-        outputs, channels, *kernel = weight.shape
+        kernel = weight.shape[2:]
         axes = len(kernel)
 
         def each(setting: int | Sequence[int]) -> list[int]:
             return ([setting] * axes if isinstance(setting, int) else list(setting) * axes)[:axes]
 
-        def derivative(inputs: Tensor, gradients: Tensor) -> Outer:
+        def derivative(inputs: Tensor, gradients: Tensor) -> RowGradients:
             if padding == "same":
                 margins = [(size - 1) * gap for size, gap in zip(kernel, each(dilation), strict=True)]
             else:
                 margins = [2 * side for side in each(0 if padding == "valid" else padding)]
             sides = [side for margin in margins[::-1] for side in (margin // 2, margin - margin // 2)]
-            images = inputs.reshape(-1, *inputs.shape[-axes - 1 :])
-            gradients = _places(gradients.movedim(-axes - 1, -1))
-            seen = patches(images, sides, tuple(zip(kernel, each(stride), each(dilation), strict=True)))
-            return Outer(seen.reshape(*gradients.shape[:2], -1), gradients, (outputs, *kernel, channels))
+            images = inputs.reshape(len(inputs), -1, *inputs.shape[-axes - 1 :])
+            windows = tuple(zip(kernel, each(stride), each(dilation), strict=True))
+            return convolved(images, _places(gradients.movedim(-axes - 1, -1)), sides, windows)
 
         output = self._convolve(input, self._fixed(weight), stride, padding, dilation)
         return self._tap(input, output, weight, bias, derivative, trailing=axes)
