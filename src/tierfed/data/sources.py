@@ -57,7 +57,7 @@ def kind_of(source: Any) -> Kind:
         if hasattr(source, "collect_schema") or hasattr(source, "iloc"):
             return "table"
         raise InputError(
-            f"Cannot read data from a {type(source).__name__}. Give a path, a data frame or an (x, y) pair."
+            f"Cannot read data of type {type(source).__name__}. Give a path, a data frame or an (x, y) pair."
         )
     with reading(path):
         if not path.exists():
