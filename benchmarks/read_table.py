@@ -91,7 +91,9 @@ def main() -> None:
             command = [sys.executable, __file__, "--only", reader, "--file", str(path)]
             results[reader] = json.loads(subprocess.check_output(command))
             print(f"{reader:7}", "  ".join(f"{name} {value:.2f}" for name, value in results[reader].items()))
-    print(f"load takes {results['load']['read'] / results['polars']['read']:.2f}x the time of polars.read_csv")
+    print(
+        f"load takes {results['load']['read'] / results['polars']['read']:.2f}x the time of polars.read_csv"
+    )
 
 
 if __name__ == "__main__":

@@ -25,13 +25,15 @@ def ordered(arrays: Iterable[Array]) -> str:
 
 def unordered(tables: Iterable[Floats]) -> str:
     """A hash of float64 rows that the order of rows and of columns does not change."""
-    rows, total = 0, 0
+    rows, by_row = 0, 0
+    by_column: Array = np.zeros(1, np.uint64)
     for table in tables:
-        # Adding zero turns -0.0 into 0.0, and every missing value gets the same bits.
-        cells = np.where(np.isnan(table), np.inf, table + 0.0)
-        total += int(_mix(_mix(cells.view(np.uint64)).sum(axis=1)).sum())
+        # A missing value counts as zero, which adds nothing, so an empty column changes no hash.
+        cells = _mix(np.where(np.isnan(table), 0.0, table + 0.0).view(np.uint64))
+        by_row += int(_mix(cells.sum(axis=1)).sum())
+        by_column = by_column + cells.sum(axis=0)
         rows += len(table)
-    return hashlib.sha256(f"{rows}:{total % 2**64}".encode()).hexdigest()[:32]
+    return hashlib.sha256(f"{rows}:{by_row % 2**64}:{_mix(by_column).sum()}".encode()).hexdigest()[:32]
 
 
 def _mix(bits: Array) -> Array:

@@ -160,7 +160,8 @@ class Schema(Frozen):
     def scale_target(self, values: Array) -> Array:
         if self.kind == "tensor" or self.task == "classify":
             return values
-        return ((values - self.target.pivot) / self.target.unit).astype(np.float32)
+        scaled: Array = (values - self.target.pivot) / self.target.unit
+        return scaled.clip(-1e15, 1e15).astype(np.float32)  # So that squares are finite too.
 
     def unscale_target(self, values: Array) -> Array:
         """A regression's outputs in the label's own unit: values * target.unit + target.pivot."""

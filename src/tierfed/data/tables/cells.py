@@ -145,8 +145,11 @@ class Cells:
         return dates.seconds(cells, notation.date_order or "dmy")
 
     def _spread(self, parsed: pl.Series, problem: str) -> Floats:
-        """A number for each row, from one for each text."""
         self._check(parsed.is_null() & ~self.gaps, problem)
+        return self.by_row(parsed)
+
+    def by_row(self, parsed: pl.Series) -> Floats:
+        """A number for each row, from one for each text."""
         return np.append(np.where(self.gaps.to_numpy(), np.nan, parsed.to_numpy()), np.nan)[self.codes]
 
     def _check(self, bad: pl.Series, problem: str) -> None:

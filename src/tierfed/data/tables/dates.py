@@ -4,7 +4,8 @@ import polars as pl
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _CLOCK = r"[0-9]{1,2}:[0-9]{2}(:[0-9]{2}(\.[0-9]+)?)? ?([ap]m|z|utc|[+-][0-9]{2}:?([0-9]{2})?)?"
-EITHER_ORDER = r"^([0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}|[0-9]{1,2}/[0-9]{1,2}/[0-9]{2}|[0-9]{2}[-.][0-9]{2}[-.][0-9]{2})"
+# With a short year, points and dashes need full days and months, or a version such as 1.2.10 would be a date.
+EITHER_ORDER = r"^(([0-9]{1,2}[-/.]){2}[0-9]{4}|([0-9]{1,2}/){2}[0-9]{2}|([0-9]{2}[-.]){2}[0-9]{2})"
 _DATE = "|".join(
     [
         r"^[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}",

@@ -14,7 +14,7 @@ _LEAST_ROWS = 10
 def giveaways(x: Floats, y: Array, schema: Schema) -> list[str]:
     rows = np.random.default_rng(0).choice(len(y), min(len(y), _ROWS), replace=False)
     rows = rows[labelled(y[rows])]
-    if len(rows) < 3 * _LEAST_ROWS or np.ptp(y[rows]) == 0:
+    if len(rows) < 3 * _LEAST_ROWS or _constant(y[rows]):
         return []
     x, y = x[rows], y[rows]
     if schema.task == "regress":
@@ -27,10 +27,14 @@ def giveaways(x: Floats, y: Array, schema: Schema) -> list[str]:
     ]
 
 
+def _constant(values: Array) -> bool:
+    return bool(values.min() == values.max())
+
+
 def _tracks(values: Floats, y: Floats) -> bool:
     """Whether the column is the label in another unit, or any rising or falling function of it."""
     known = ~np.isnan(values)
-    if 2 * known.sum() < len(y) or np.ptp(values[known]) == 0 or np.ptp(y[known]) == 0:
+    if 2 * known.sum() < len(y) or _constant(values[known]) or _constant(y[known]):
         return False
     ranks = [np.searchsorted(np.sort(each[known]), each[known]) for each in (values, y)]
     return bool(abs(np.corrcoef(ranks[0], ranks[1])[0, 1]) > 0.9995)

@@ -10,10 +10,11 @@ import polars as pl
 
 from tierfed.core.arrays import Floats
 from tierfed.data.schema import Column
+from tierfed.data.tables import dates
 from tierfed.data.tables.cells import Cells
 from tierfed.data.tables.gather import Slot, plain_columns
 from tierfed.data.tables.table import Table
-from tierfed.data.words import fold, listing
+from tierfed.data.words import TRUTH, fold, listing
 
 
 def column_facts(column: Column, values: Floats) -> dict[str, Any]:
@@ -35,17 +36,15 @@ def column_facts(column: Column, values: Floats) -> dict[str, Any]:
 
 def every_cell(table: Table) -> Iterator[Floats]:
     """All of a table as numbers, with a checksum for each text, in a way that re-saving keeps."""
-    slots = [Slot(name) for name in table.names]
-    for chunk in table.chunks(plain_columns(table, slots)):
-        columns = []
-        for column in chunk.frame:
-            if column.dtype == pl.String:
-                cells = Cells.of(table, column, chunk.rows)
-                sums = pl.Series([zlib.crc32(fold(text).encode()) for text in cells.clean], dtype=pl.Float64)
-                values = table.notation.numbers(cells.clean).fill_null(sums).to_numpy()
-                columns.append(
-                    np.append(np.where(cells.gaps.to_numpy(), np.nan, values), np.nan)[cells.codes]
-                )
-            else:
-                columns.append(column.cast(pl.Float64).to_numpy())
-        yield np.column_stack(columns)
+    for chunk in table.chunks(plain_columns(table, [Slot(name) for name in table.names])):
+        yield np.column_stack([_as_numbers(table, column) for column in chunk.frame])
+
+
+def _as_numbers(table: Table, column: pl.Series) -> Floats:
+    if column.dtype != pl.String:
+        return column.cast(pl.Float64).to_numpy()
+    cells = Cells.of(table, column, range(len(column)))
+    keys = map(fold, cells.clean)
+    sums = pl.Series([TRUTH.get(key, zlib.crc32(key.encode())) for key in keys], dtype=pl.Float64)
+    times = dates.seconds(cells.clean, table.notation.date_order or "dmy")
+    return cells.by_row(table.notation.numbers(cells.clean).fill_null(times).fill_null(sums))
