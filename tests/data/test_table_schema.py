@@ -277,3 +277,10 @@ def test_describe(tmp_path):
     ]
     assert found["left_out"] == [{"name": "serial", "why": "an identifier"}]
     assert describe([path], DataOptions())["label"] is None
+
+
+@pytest.mark.parametrize("row", [",error,error", "A1,stuck,off"])
+def test_a_failed_first_reading_is_not_skipped_as_units(row, tmp_path):
+    schema, _ = ready(frame(z=np.arange(200.0)), label="y")
+    with pytest.raises(InputError, match="row 2, column 'x'"):
+        streamed(save(tmp_path / "t.csv", f"id,x,z\n{row}\nA2,1,2\nA3,3,4\n"), schema)

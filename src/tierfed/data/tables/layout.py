@@ -13,6 +13,7 @@ from tierfed.data.words import NO_NUMBER, counted, fold, name_key, tidy
 PREVIEW_ROWS = 120
 MAX_COLUMNS = 20_000
 _TOP_ROWS = 40
+_POWERS = ("m2", "m3")
 # Numbers in any style, with or without a unit, and dates and times.
 _FIGURE = re.compile(r"[-+\u2212$€£¥ ]*([.,]?\d[\d.,:/' +tez-]*(\D{1,8}\d{0,4})?|0x[0-9a-f]+|inf(inity)?)")
 
@@ -106,7 +107,14 @@ class _Preview:
 
     def is_units(self, row: int) -> bool:
         words, figures = self.tally(row)
-        return words > 0 and not figures and not self.recurring(row) and row != max(self.rows)
+        if not words or figures or self.recurring(row) or row == max(self.rows):
+            return False
+        # A failed first reading is words too: it repeats one, such as "error", or has a serial number.
+        cells = [cell for cell in self.rows[row] if cell not in self.absent]
+        repeats = len(set(cells)) == 1 and re.fullmatch(r"[a-z ]{3,}", cells[0])
+        return not repeats and not any(
+            re.fullmatch(r"[a-z _-]*\d+", c) and c[-2:] not in _POWERS for c in cells
+        )
 
     def is_title(self, row: int) -> bool:
         words, figures = self.tally(row)
