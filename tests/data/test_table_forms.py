@@ -104,7 +104,7 @@ def typed():
 
 def workbook(path):
     with xlsxwriter.Workbook(path, {"default_date_format": "dd/mm/yyyy"}) as book:
-        book.add_worksheet("Blank")
+        book.add_worksheet("Cover").write_row(0, 0, ["Exported", "today"])
         sheet = book.add_worksheet("Data")
         for number, row in enumerate([["Report"], [], HEADER, *typed().rows()]):
             sheet.write_row(number + 1, 1, row)
@@ -305,3 +305,11 @@ def test_nonsense_is_read_or_refused_but_never_crashes(rows, separator, header, 
         return
     assert np.isfinite(fleet.train.x).all()
     assert_array_equal(streamed(path, schema)[0], fleet.train.x)
+
+
+def test_json_lines_may_hold_nan_and_a_broken_line_is_named(tmp_path):
+    lines = [json.dumps({"x": x, "y": y}) for x, y in [(1.5, 0), (np.nan, 1), (2, 1)]]
+    path = save(tmp_path / "t.jsonl", "\n".join(lines))
+    assert_array_equal(column(read(path, label="y"), "x"), [1.5, np.nan, 2])
+    with pytest.raises(InputError, match="Line 4"):
+        read(save(path, "\n".join([*lines, '{"x": 1,'])), label="y")

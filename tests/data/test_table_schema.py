@@ -284,3 +284,10 @@ def test_a_failed_first_reading_is_not_skipped_as_units(row, tmp_path):
     schema, _ = ready(frame(z=np.arange(200.0)), label="y")
     with pytest.raises(InputError, match="row 2, column 'x'"):
         streamed(save(tmp_path / "t.csv", f"id,x,z\n{row}\nA2,1,2\nA3,3,4\n"), schema)
+
+
+@pytest.mark.parametrize("text", ["x,wear [min]\n,min\n1,5\n2,7\n", "x,wear [min]\n1,5 min\n2,7\n"])
+def test_the_unit_in_a_name_may_be_repeated_below_it(text, tmp_path):
+    schema, _ = ready(frame(**{"wear [min]": np.arange(200.0)}), label="y")
+    plain = pl.DataFrame({"x": [1, 2], "wear [min]": [5, 7]})
+    assert_array_equal(streamed(save(tmp_path / "t.csv", text), schema)[0], streamed(plain, schema)[0])

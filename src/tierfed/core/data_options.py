@@ -65,7 +65,7 @@ class ReadOptions(Options):
     header_row: int | None = Field(
         None, ge=0, description="The row of column names, from 1, or 0 for none: found from the file."
     )
-    sheet: str | None = Field(None, description="The sheet of a workbook: the first that holds data.")
+    sheet: str | None = Field(None, description="The sheet of a workbook: the largest.")
     missing: Names = Field((), description="More cell values that mean missing, such as -999.")
 
     @field_validator("encoding")

@@ -1,5 +1,6 @@
 """One column of one table, and its reading as numbers, flags, dates, categories or labels."""
 
+import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from tierfed.data.schema import Column
 from tierfed.data.tables import dates
 from tierfed.data.tables.notation import cleaned, is_number, split_units
 from tierfed.data.tables.table import Table
-from tierfed.data.words import TRUTH, number_text, quoted, value_key
+from tierfed.data.words import TRUTH, fold, number_text, quoted, value_key
 
 
 def factorize(column: pl.Series) -> tuple[Floats, pl.Series]:
@@ -111,6 +112,8 @@ class Cells:
         if self.texts is None:
             return self.values
         notation, cells = self.table.notation, self.clean
+        if not unit and (stated := re.search(r"[\[(]([^\])]+)[\])]$", self.name)):
+            unit = fold(stated[1])
         if unit:
             bare, units = split_units(cells)
             cells = bare.zip_with(units == unit, cells)
@@ -124,8 +127,9 @@ class Cells:
             f"does not have the decimal {notation.decimal or notation.usual_decimal or 'point'} of the file's "
             "other numbers. Correct it, or set --decimal",
         )
-        kind = f"a number of {unit}" if unit else "a number"
-        values = self._spread(numbers, f"is not {kind}. Correct it, or list it in --missing{advice}")
+        values = self._spread(
+            numbers, f"is not a number{unit and f' in {unit!r}'}. Correct it, or list it in --missing{advice}"
+        )
         return blanked(values, notation.sentinels)
 
     def _dates(self) -> pl.Series:

@@ -1,8 +1,10 @@
 """Opens a table of any format: text, Parquet, Excel, JSON Lines or a data frame."""
 
 import io
+import json
 import zipfile
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from tierfed.data.tables.delimited import (
 from tierfed.data.tables.layout import MAX_COLUMNS, PREVIEW_ROWS, column_names, find_layout
 from tierfed.data.tables.notation import Notation
 from tierfed.data.tables.table import SAMPLE_ROWS, Chunk, Table
-from tierfed.data.words import fold, listing, name_key
+from tierfed.data.words import fold, listing, name_key, quoted
 
 _CHUNK_CELLS = 1 << 21
 _MAX_WORKBOOK_BYTES = 2 << 30
@@ -144,23 +146,40 @@ def _lazy(source: str, frame: pl.DataFrame | pl.LazyFrame, notation: Notation, r
 
 def _json_lines(path: Path, options: ReadOptions, notation: Notation) -> Table:
     def frames() -> Iterator[pl.DataFrame]:
+        line = 1
         for block in row_blocks(path, options.encoding, BLOCK_BYTES, quotes=False):
-            try:
-                with decoding(path, options.encoding):
-                    filled = bool(block.decode().strip())
-                if filled:
-                    yield _flat(pl.read_ndjson(io.BytesIO(block), infer_schema_length=None))
-            except _POLARS_ERRORS as error:
-                raise InputError(
-                    f"{path} is not JSON Lines ({str(error).splitlines()[0][:100]}). Write one complete object on "
-                    "each line, as pandas does with to_json(orient='records', lines=True)."
-                ) from error
+            if block.strip():
+                try:
+                    frame = pl.read_ndjson(io.BytesIO(block), infer_schema_length=None)
+                except _POLARS_ERRORS:
+                    with decoding(path, options.encoding):
+                        strict = _strict_json(path, block.decode(), line)
+                    frame = pl.read_ndjson(io.BytesIO(strict), infer_schema_length=None)
+                yield _flat(frame)
+            line += block.count(b"\n")
 
     # A key may first appear on any line, so all are read once for the names.
     heads = [frame.head(0 if at else SAMPLE_ROWS) for at, frame in enumerate(frames())]
     if not heads:
         raise InputError(f"{path} is empty. Check that it was exported in full.")
     return _typed(str(path), pl.concat(heads, how="diagonal_relaxed"), frames, notation, "JSON Lines")
+
+
+def _strict_json(path: Path, text: str, first: int) -> bytes:
+    """With null for the NaN and Infinity that Python writes and Polars refuses. Names any line at fault."""
+    lines = []
+    for number, line in enumerate(text.split("\n"), first):
+        if line.strip():
+            record = None
+            with suppress(ValueError, RecursionError):
+                record = json.loads(line, parse_constant=lambda _: None)
+            if not isinstance(record, dict):
+                raise InputError(
+                    f"Line {number} of {path} is not one JSON object: {quoted(line)}. Write a complete "
+                    "object on each line, as pandas does with to_json(orient='records', lines=True)."
+                )
+            lines.append(json.dumps(record))
+    return "\n".join(lines).encode()
 
 
 def _workbook(path: Path, options: ReadOptions, notation: Notation, expected: Collection[str]) -> Table:
@@ -179,10 +198,10 @@ def _workbook(path: Path, options: ReadOptions, notation: Notation, expected: Co
                 f"{path} has no sheet {options.sheet!r}.{nearest(options.sheet or '', book.sheet_names)} "
                 f"Give --sheet one of {listing(book.sheet_names)}."
             )
-        for sheet in sheets:
-            top = book.load_sheet(sheet, header_row=None, skip_rows=0, dtypes="string").to_polars()
-            if top.height:
-                break
+        # The largest, since a cover or notes often come first.
+        loaded = (book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string") for name in sheets)
+        largest = max(loaded, key=lambda each: each.height * each.width)
+        sheet, top = largest.name, largest.to_polars()
         preview = top.head(PREVIEW_ROWS + (options.header_row or 0)).fill_null("").rows()
         layout = find_layout(str(path), preview, options.header_row, expected, notation.missing)
         body = top.slice(layout.start)

@@ -105,12 +105,14 @@ class _Preview:
         # Rows of group names and of units repeat themselves or have gaps; names do not.
         return max(candidates, key=lambda row: len(set(self.rows[row]) - {""}), default=None)
 
-    def is_units(self, row: int) -> bool:
+    def is_units(self, row: int, header: int) -> bool:
         words, figures = self.tally(row)
         if not words or figures or self.recurring(row) or row == max(self.rows):
             return False
-        # A failed first reading is words too: it repeats one, such as "error", or has a serial number.
         cells = [cell for cell in self.rows[row] if cell not in self.absent]
+        if any(f"{cells[0]}{bracket}" in name for name in self.rows[header] for bracket in "])"):
+            return True
+        # A failed first reading is words too: it repeats one, such as "error", or has a serial number.
         repeats = len(set(cells)) == 1 and re.fullmatch(r"[a-z ]{3,}", cells[0])
         return not repeats and not any(
             re.fullmatch(r"[a-z _-]*\d+", c) and c[-2:] not in _POWERS for c in cells
@@ -148,7 +150,7 @@ def find_layout(
     else:
         start, cells = header + 1, list(rows[header])
         for row in [row for row in preview.rows if row > header][:2]:
-            if not preview.is_units(row):
+            if not preview.is_units(row, header):
                 break
             start = row + 1
         if len(cells) < width:

@@ -62,5 +62,5 @@ def _reveals(values: Floats, y: Ids, *, ordered: bool) -> bool:
     rare = int(classes.argmin())
     if not few or len(classes) > 2 or classes[rare] > len(y) / 4:
         return False
-    certain = table[(table[:, rare] >= 0.99 * sizes) & (sizes >= _LEAST_ROWS), rare].sum()
-    return bool(certain >= max(0.1 * classes[rare], 0.8 * (len(y) - sizes.max())))
+    certain = table[table[:, rare] >= 0.99 * sizes, rare].sum()
+    return bool(certain >= max(_LEAST_ROWS, 0.1 * classes[rare], 0.8 * (len(y) - sizes.max())))
