@@ -1,17 +1,16 @@
 """Dropout whose masks follow from (seed, device, turn, step), so that all executors draw the same ones."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from tierfed.core.seeds import Keys, Purpose, derive, scramble
+from tierfed.core.dropout import dropout_masks
+from tierfed.core.seeds import Keys
 
 # How many trailing dimensions share one decision.
 _SHARED = {functional.dropout: 0, functional.dropout1d: 1, functional.dropout2d: 2, functional.dropout3d: 3}
@@ -26,10 +25,7 @@ class Site:
     rate: float
 
     def masks(self, step_keys: Keys) -> Tensor:
-        """A mask for each key. With rows first, a short batch gets the start of a full batch's mask."""
-        keys = derive(step_keys, Purpose.DROPOUT, self.number)[:, None]
-        kept = scramble(keys, np.arange(math.prod(self.shape), dtype=np.uint32)) >= int(self.rate * 2**32)
-        return torch.from_numpy(kept * np.float32(1 / (1 - self.rate))).view(-1, *self.shape)
+        return torch.from_numpy(dropout_masks(step_keys, self.number, self.shape, self.rate))
 
 
 class GivenDropout(TorchFunctionMode):

@@ -1,0 +1,1 @@
+"""Training without PyTorch. Only `export` imports it; the rest is what a lite device runs."""

@@ -1,0 +1,35 @@
+"""Messages between a device and the process that runs its plan: a line of JSON, then arrays as they are."""
+
+import json
+from collections.abc import Mapping
+from typing import IO, Any
+
+import numpy as np
+
+from tierfed.core.arrays import Array
+
+_MAX_LINE = 2**21
+
+
+def send(stream: IO[bytes], header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    layout = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
+    stream.write(json.dumps([header, layout]).encode() + b"\n")
+    for array in arrays.values():
+        stream.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    stream.flush()
+
+
+def receive_header(stream: IO[bytes]) -> tuple[dict[str, Any], dict[str, Any]]:
+    line = stream.readline(_MAX_LINE)
+    if not line.endswith(b"\n"):
+        raise EOFError
+    header, layout = json.loads(line)
+    return header, layout
+
+
+def receive_arrays(stream: Any, layout: Mapping[str, Any]) -> dict[str, Array]:
+    arrays = {name: np.empty(shape, kind) for name, (kind, shape) in layout.items()}
+    for array in arrays.values():
+        if stream.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
+            raise EOFError
+    return arrays

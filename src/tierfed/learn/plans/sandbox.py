@@ -1,0 +1,92 @@
+"""Starts the process that runs a plan, talks to it, and ends it when it misbehaves."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tierfed.core.arrays import Array
+from tierfed.learn.plans import pipe
+from tierfed.learn.plans.errors import PlanError
+
+_GRACE = 120  # Seconds for starting Python and moving weights on a slow, busy machine.
+_INHERITED = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME", "SYSTEMROOT")
+
+
+def _end(process: subprocess.Popen[bytes], folder: tempfile.TemporaryDirectory[str]) -> None:
+    process.kill()
+    process.wait()
+    for stream in (process.stdin, process.stdout):
+        with contextlib.suppress(OSError):
+            stream.close()  # type: ignore[union-attr]
+    folder.cleanup()
+
+
+class Sandbox:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
+            "PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path)),
+            "OPENBLAS_NUM_THREADS": "1",
+        }
+        try:
+            folder = tempfile.TemporaryDirectory(prefix="tierfed-plan-", ignore_cleanup_errors=True)
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tierfed.learn.plans.worker"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                cwd=folder.name,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the device, which then ends this process itself.
+            )
+        except OSError as error:
+            raise PlanError(f"No process could be started to run the plan: {error}.") from error
+        self.close = weakref.finalize(self, _end, self.process, folder)
+        with contextlib.suppress(OSError):  # Where a folder in use can be removed, nothing can be put in it.
+            os.rmdir(folder.name)  # noqa: PTH106
+
+    def ask(self, do: str, expected: Mapping[str, Any] | None = None, runs: int = 1, **given: Any) -> Any:
+        """Call a method of `worker.Runner`, which may run a graph `runs` times.
+
+        `expected` names the arrays that must come back, each with its [type, shape].
+        """
+        process, expected = self.process, expected or {}
+        assert process.stdin and process.stdout
+        arrays: dict[str, Array] = {k: v for k, v in given.items() if isinstance(v, np.ndarray)}
+        header = {"do": do} | {name: value for name, value in given.items() if name not in arrays}
+        # The process times each run itself. This is for one that no longer can.
+        backstop = threading.Timer(min(_GRACE + runs * self._seconds, threading.TIMEOUT_MAX), process.kill)
+        backstop.daemon = True
+        backstop.start()
+        try:
+            with contextlib.suppress(BrokenPipeError):  # It may have said why before it stopped reading.
+                pipe.send(process.stdin, header, arrays)
+            reply, layout = pipe.receive_header(process.stdout)
+            if reply or layout != expected:
+                reason = str(reply.get("error", "its answer is not what was asked for"))[:200]
+                raise PlanError(f"The plan was {'refused' if do == 'open' else 'stopped'}: {reason}.")
+            return pipe.receive_arrays(process.stdout, layout)
+        except (EOFError, OSError, ValueError) as error:
+            raise PlanError(f"The plan was stopped: {self._cause_of_death()}.") from error
+        except BaseException:
+            self.close()  # A reply may be half read.
+            raise
+        finally:
+            backstop.cancel()
+
+    def _cause_of_death(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
+        self.close()
+        if sys.platform != "win32" and self.process.returncode == -signal.SIGALRM:
+            return f"one step took more than the {self._seconds:g} s that this device allows"
+        return f"its process crashed, ran out of memory or was ended (status {self.process.returncode})"
