@@ -51,9 +51,11 @@ def measure(reader: str, path: Path) -> dict[str, float]:
     figures = {}
 
     def timed(name, work):
-        start = time.perf_counter()
+        start, cpu = time.perf_counter(), time.process_time()
         result = work()
         figures[name] = time.perf_counter() - start
+        if name == "read":
+            figures["read CPU"] = time.process_time() - cpu
         return result
 
     if reader == "polars":
@@ -75,6 +77,7 @@ def measure(reader: str, path: Path) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--file", type=Path, help="keep the table here, or reuse it")
     parser.add_argument("--only", choices=["polars", "load", "stream"], help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -85,15 +88,16 @@ def main() -> None:
         path = args.file or Path(folder) / "table.csv"
         if not path.exists():
             write_table(path, args.rows)
-        results = {}
-        # A process for each, so that each has its own peak.
-        for reader in ("polars", "load", "stream"):
+        runs = {"polars": [], "load": [], "stream": []}
+        # A process for each, so that each has its own peak. Turns alternate, and the quickest counts.
+        for reader in ["polars", "load"] * args.repeats + ["stream"]:
             command = [sys.executable, __file__, "--only", reader, "--file", str(path)]
-            results[reader] = json.loads(subprocess.check_output(command))
-            print(f"{reader:7}", "  ".join(f"{name} {value:.2f}" for name, value in results[reader].items()))
-    print(
-        f"load takes {results['load']['read'] / results['polars']['read']:.2f}x the time of polars.read_csv"
-    )
+            runs[reader].append(json.loads(subprocess.check_output(command)))
+    best = {reader: min(results, key=lambda figures: figures["read"]) for reader, results in runs.items()}
+    for reader, figures in best.items():
+        print(f"{reader:7}", "  ".join(f"{name} {value:.2f}" for name, value in figures.items()))
+    wall, cpu = (best["load"][name] / best["polars"][name] for name in ("read", "read CPU"))
+    print(f"load takes {wall:.2f}x the time of polars.read_csv, and {cpu:.2f}x its CPU time")
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ class Gathered:
                 else:
                     column = _numbers(table, chunk, name, self.slots[at].advice)
                 columns.append(column.alias(str(at)))
-            block = pl.DataFrame(columns).to_numpy(order="c", writable=True).reshape(height, len(names))
+            block = pl.DataFrame(columns).to_numpy(writable=True).reshape(height, len(names))
             blanked(block, ())
             if sentinels := table.notation.sentinels:
                 numeric = [at for at in range(len(names)) if at not in pieces]
