@@ -7,6 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tierfed.api.audit import audit
+    from tierfed.api.budget import budget
     from tierfed.api.inspection import inspect
     from tierfed.api.model import Model, evaluate, export, load, predict
     from tierfed.api.training import Result, train
@@ -22,6 +24,8 @@ __all__ = [
     "Outcome",
     "Result",
     "TierfedError",
+    "audit",
+    "budget",
     "evaluate",
     "export",
     "inspect",
@@ -31,6 +35,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "api.audit": ("audit",),
+    "api.budget": ("budget",),
     "api.inspection": ("inspect",),
     "api.model": ("Model", "evaluate", "export", "load", "predict"),
     "api.training": ("Result", "train"),

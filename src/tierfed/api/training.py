@@ -138,7 +138,7 @@ def _train(job: Job, data: Any, given: dict[str, Any], folder: RunFolder | None,
     from tierfed.learn.sources import as_source, as_sources
     from tierfed.report.html import render
     from tierfed.simulate import training
-    from tierfed.simulate.setup import Given
+    from tierfed.simulate.inputs import Given
 
     test = given.pop("test", job.test)
     inputs = Given(as_sources(data), None if test is None else as_source(test), **given)

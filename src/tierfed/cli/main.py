@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from tierfed.cli.audit import audit
 from tierfed.cli.flags import flags_of
 from tierfed.core.data_options import DataOptions, ReadOptions
 from tierfed.core.errors import InputError, TierfedError
@@ -146,6 +147,27 @@ def export(run: str, file: str, **options: Any) -> None:
     from tierfed.api.model import export as write
 
     click.echo(f"Wrote {file} and {write(run, file, **options)}.")
+
+
+@flags_of(ReadOptions)
+@cli.command()
+@click.argument("data")
+@click.option("--epsilon", type=float, help="Set the most that all jobs together may spend.")
+@click.option("--delta", type=float, default=1e-5, show_default=True)
+@click.option(
+    "--privacy-unit", "unit", type=click.Choice(["record", "device"]), default="record", show_default=True
+)
+@_JSON
+def budget(data: str, as_json: bool, **options: Any) -> None:
+    """Show or cap the privacy that a data set has spent."""
+    from tierfed.api.budget import budget as look_up
+    from tierfed.report import terminal
+
+    with _reporting(as_json) as show:
+        show(look_up(data, **options), terminal.budget)
+
+
+cli.add_command(audit)
 
 
 def main() -> None:

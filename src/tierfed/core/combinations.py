@@ -71,6 +71,28 @@ REFUSALS = (
         "Use optimizer sgd without momentum",
     ),
     Refusal(
+        "scaffold with device privacy",
+        lambda job: job.method == "scaffold" and job.unit == "device",
+        "its second vector does not shrink to zero for an absent device, so the clip would not bound it",
+        "Use privacy_unit record, under which that vector is made from the noised update",
+    ),
+    Refusal(
+        "min_group, group_size or key_bits where they protect nothing",
+        lambda job: (
+            (job.min_group != 3 and not _secure(job))
+            or (job.group_size and job.protection != "masked")
+            or (job.key_bits != 3072 and job.protection != "paillier")
+        ),
+        "the job would run with less protection than they suggest",
+        "Set aggregation to masked (min_group, group_size) or paillier (min_group, key_bits)",
+    ),
+    Refusal(
+        "as many colluders as min_group",
+        lambda job: job.colluders >= job.min_group,
+        "they could take all the noise out of a sum",
+        "Raise min_group above colluders",
+    ),
+    Refusal(
         "momentum with adam",
         lambda job: job.momentum and job.optimizer == "adam",
         "adam has its own",

@@ -18,6 +18,7 @@ from tierfed.core.errors import InputError, nearest
 MODELS = ("auto", "linear", "mlp", "cnn", "cnn1d")
 METHODS = ("fedavg", "fedprox", "fedadam", "fedyogi", "scaffold", "fedbuff", "pooled", "alone")
 FORMAT = 1
+MOST_MASKED = 32
 GIVEN = "python:given"  # The `model` of a job whose module or factory was handed to `tierfed.train`.
 
 
@@ -62,15 +63,17 @@ class Job(DataOptions):
     personalize_epochs: float = _option(
         0, "Epochs that each device trains alone at the end.", ge=0, le=10_000
     )
-    keep: Literal["last", "best"] | None = _option(None, "Which round's model to keep; best with patience.")
+    keep: Literal["auto", "last", "best"] | None = _option(
+        None, "The round to keep; auto: last unless overfit."
+    )
     patience: int | None = _option(None, "Stop after this many rounds with no gain in validation loss.", ge=1)
     compress: Literal["none", "int8"] = _option("none", "How updates and models travel.")
 
     aggregation: Literal["auto", "plain", "masked", "paillier"] = _option(
         "auto", "How sums hide their parts. auto is plain while updates stay in one process."
     )
-    min_group: int = _option(3, "The fewest devices in a sum that a server may open.", ge=3, le=32)
-    group_size: int | None = _option(None, "The most devices that mask together: 32.", ge=3, le=32)
+    min_group: int = _option(3, "The fewest devices in a sum that a server may open.", ge=3, le=16)
+    group_size: int | None = _option(None, "The most devices that mask together: 32.", ge=3, le=MOST_MASKED)
     key_bits: int = _option(3072, "The size of the Paillier key.", ge=2048, le=8192, multiple_of=256)
     epsilon: float | None = _option(None, "Train with differential privacy, within this.", ge=0.01, le=100)
     delta: float | None = _option(None, "The chance that epsilon fails to hold.", ge=1e-12, le=0.01)
@@ -97,6 +100,10 @@ class Job(DataOptions):
     slow_factor: float = _option(10, "Simulate: how many times slower they are.", ge=1)
     liar_share: float = _option(
         0, "Simulate: the share of devices that send -10 times their update.", ge=0, lt=1
+    )
+
+    churn: float = _option(
+        0, "Simulate: the share of devices that join late, leave early or move.", ge=0, le=1
     )
 
     engine: Literal["local"] = _option("local", "Where the job runs.")

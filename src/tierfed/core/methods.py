@@ -40,6 +40,10 @@ class Method:
         self.beta = job.server_momentum or 0.0
         self.state: dict[str, Array] = {"velocity": np.zeros(size)} if self.beta else {}
 
+    @property
+    def drifts(self) -> bool:
+        return type(self).drift is not Method.drift
+
     def drift(self, devices: Ids) -> Floats:
         """On devices: a row for each, added to every gradient in this round."""
         raise NotImplementedError

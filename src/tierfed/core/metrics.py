@@ -91,8 +91,10 @@ class Classes:
         counts = np.maximum(tally, 0)
         if self.count <= MOST_CONFUSED:
             confusion = counts[: (self.count + 1) * self.count].reshape(-1, self.count)
-            if self.count > 2:  # Many empty cells, each clamped at zero, would add up to false mistakes.
-                confusion = np.where(confusion > 2 * noise, confusion, 0)
+            # Cells that are likely empty, each clamped at zero, would add up to false mistakes.
+            doubtful = confusion if self.count > 2 else confusion[-1:]
+            doubtful[doubtful < (2 if self.count > 2 else 4) * noise] = 0
+            confusion[-1] *= confusion[-1].max() >= 4 * noise
             right, guessed = np.append(np.diag(confusion), 0), np.append(confusion.sum(axis=0), 0)
             actual = confusion.sum(axis=1)
             details["confusion"] = confusion.round(2).tolist()

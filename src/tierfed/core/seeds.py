@@ -28,6 +28,7 @@ class Purpose(IntEnum):
     SLOW = 5
     FAILURE = 6
     LIARS = 7
+    CHURN = 8
 
 
 def derive(key: int | Keys, *parts: int | Array) -> Keys:

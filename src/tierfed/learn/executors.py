@@ -163,12 +163,12 @@ def _stacked(setting: Setting, trial: _Trial, traits: Traits, rows: Ids) -> Coho
     return cohort if same else "it or its loss mixes the rows of a batch"
 
 
-def choose_executor(setting: Setting, wanted: str = "auto") -> Executor:
+def choose_executor(setting: Setting, wanted: str = "auto", *, private: bool = False) -> Executor:
     """A faster arrangement is used only after it has given the plain one's result on practice devices."""
     keep_freed_memory()
     network, rows = setting.network, _varied_rows(setting.shards)
     trial = _try(setting, np.resize(rows, _TRIAL_ROWS))
-    if setting.recipe.private and trial.changes_buffers:
+    if private and trial.changes_buffers:
         raise InputError(
             "The model stores facts about its inputs in buffers, which noise would not cover. Remove those layers."
         )

@@ -1,6 +1,6 @@
 """A finished run's model on disk: an ordinary state dict, with a card that says how to build and read it."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from tierfed.core import runs
 from tierfed.core.arrays import Floats
 from tierfed.core.errors import InputError, nearest
 from tierfed.core.job import GIVEN
+from tierfed.core.metrics import Classes
 from tierfed.core.stored import metadata, restore, store
 from tierfed.data.schema import Schema
 from tierfed.learn.models import build
@@ -23,6 +24,17 @@ class Card:
     rare: int = 1
     threshold: float = 0.0  # On the rare class's log-odds.
     whole_inputs: bool = False  # It takes integers, as an embedding does.
+
+    def deciding(self, rule: object) -> "Card":
+        return replace(self, rare=rule.rare, threshold=rule.threshold) if isinstance(rule, Classes) else self
+
+
+def require_given(architecture: str, model: Any) -> None:
+    if model is None and architecture == GIVEN:
+        raise InputError(
+            "That run trained a module that was handed over in Python, so it holds only the weights. Give the "
+            "model again: model=net, or --model package.module:factory."
+        )
 
 
 def save_model(folder: Path, module: nn.Module, card: Card) -> None:
@@ -62,11 +74,7 @@ class SavedModel:
 
     def module(self, model: Any = None, device: str | None = None) -> nn.Module:
         """The trained module, or `device`'s personal one. `model` is needed if the run was given its module."""
-        if model is None and self.card.architecture == GIVEN:
-            raise InputError(
-                f"The run in {self.folder} trained a module that was handed over in Python, so it holds only the "
-                "weights. Give the model again: model=net, or --model package.module:factory."
-            )
+        require_given(self.card.architecture, model)
         model = self.card.architecture if model is None else model
         module = self.load_into(build(model, self.schema.input_shape, self.schema.outputs, seed=0)).eval()
         if device is None:

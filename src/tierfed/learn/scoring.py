@@ -78,11 +78,9 @@ class Scorer:
         width = self.rule.count if isinstance(self.rule, Classes) else 1
         return np.append(self._counts(np.zeros((0, width)), np.zeros(0, np.int64)), [0, 0])
 
-    def of_rows(self, shards: Shards, rows: Ids) -> Floats:
-        return sum(
-            (self.of_batch(shards.x[piece], shards.y[piece]) for piece in pieces(shards.x, rows)),
-            start=self.nothing,
-        )
+    def of_rows(self, shards: Shards, rows: Ids, *, singly: bool = False) -> Floats:
+        batches = rows[:, None] if singly else pieces(shards.x, rows)
+        return sum((self.of_batch(shards.x[batch], shards.y[batch]) for batch in batches), start=self.nothing)
 
     def read(self, tally: Floats, noise: float = 0.0) -> Scores:
         scores = self.rule.read(tally[:-2], noise) if self.rule else Scores({}, {}, {})

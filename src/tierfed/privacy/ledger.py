@@ -180,6 +180,10 @@ class Ledger:
         with self._transaction():
             return self._budget(fingerprint, unit)
 
+    def has_budgets(self) -> bool:
+        with self._transaction():
+            return any(self._db.execute("SELECT 1 FROM budgets"))
+
     def set_budget(self, fingerprint: str, unit: Unit, epsilon: float, delta: float) -> None:
         """Cap what all jobs, past, running and future, may cost a data set."""
         _check(unit, epsilon, delta)

@@ -71,6 +71,13 @@ def comparison(summaries: dict[str, dict[str, Any]]) -> None:
     )
 
 
+def budget(accounts: dict[str, dict[str, Any]]) -> None:
+    rows = (
+        [unit, f"{a['spent']:.3g}", a["budget"] or "none", f"{a['delta']:g}"] for unit, a in accounts.items()
+    )
+    table(["Unit", "Epsilon spent", "Budget", "At delta"], rows, numeric=True)
+
+
 def inspection(found: dict[str, Any]) -> None:
     say(f"{found['rows']:,} rows ({found['kind']}). " + "; ".join(found["read_as"]))
     if label := found["label"]:

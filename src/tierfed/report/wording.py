@@ -66,7 +66,7 @@ def privacy(summary: dict[str, Any]) -> str:
         f"Differential privacy for a {spent['unit']}: epsilon {spent['epsilon']:.3g}, delta {spent['delta']:g}. "
         f"Leaving out {unit} changes the chance of any result by a factor of at most "
         f"{math.exp(spent['epsilon']):.3g}, give or take {spent['delta']:g}. "
-        f"This holds against {spent['against']}."
+        f"This holds against {spent['against']}. It does not cover {'; '.join(spent['not_covered'])}."
     )
 
 

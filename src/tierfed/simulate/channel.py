@@ -1,5 +1,6 @@
 """The way up from devices: who is summed with whom, and under what protection."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,11 +14,12 @@ from tierfed.core.errors import InputError, TierfedError
 from tierfed.core.job import Job
 from tierfed.core.sums import Aggregator, PlainAggregator, Traffic, merge
 from tierfed.data.fleet import Shards
-from tierfed.privacy.noise import noised
-from tierfed.protocol.groups import Group, form_groups
-from tierfed.simulate.guard import Guard, Question
+from tierfed.privacy.accounting import Charge
+from tierfed.privacy.budget import Question
+from tierfed.privacy.guard import Guard
+from tierfed.protocol.groups import Group
+from tierfed.protocol.questions import groups_for, private_answer
 
-MOST_MASKED = 32
 _BLOCKS = 64
 
 
@@ -54,15 +56,32 @@ class Channel:
         self.traffic = Traffic()
         self.aggregator = _aggregator(job, self.traffic)
 
-    def groups(self, devices: Ids, *, statistics: bool = False) -> list[Group]:
-        job, edges = self._job, self.edge_of[devices]
-        if job.protection == "masked":
-            small = job.min_group if job.robust_over == "groups" else MOST_MASKED
-            most = MOST_MASKED if statistics else job.group_size or small
-            return form_groups(devices, edges, min_group=job.min_group, max_group=most)
-        if job.robust != "none" and not statistics:
-            return [Group(edge, devices[i : i + 1]) for i, edge in enumerate(edges.tolist())]
-        return form_groups(devices, edges, min_group=job.min_group if self.secure else 1, max_group=None)
+    def groups(self, devices: Ids, edge_of: Ids, *, statistics: bool = False) -> list[Group]:
+        if self._job.robust != "none" and not (statistics or self.secure):
+            return [Group(int(edge_of[device]), device[None]) for device in devices]
+        return groups_for(self._job, devices, edge_of[devices], statistics=statistics)
+
+    def for_pooled(self) -> "Channel":
+        """The way up for the one party that holds every row. Each real device still pays for its releases."""
+        pooled = copy.copy(self)
+        pooled.edge_of, pooled.eligible = np.zeros(1, np.int64), np.zeros(1, np.int64)
+        return pooled
+
+    def pay(self, charge: Charge, groups: list[Group], devices: Ids | None = None) -> Floats:
+        """Charge `devices`, or all, and return every device's noise multiplier."""
+        assert self.guard
+        self.guard.pay(charge, devices.tolist() if devices is not None and self._job.federated else None)
+        multipliers = np.zeros(len(self.edge_of))
+        for group in groups:
+            multipliers[group.devices] = self.guard.budget.multiplier(charge, len(group.devices))
+        return multipliers
+
+    def pay_for_uploads(self, devices: Ids, groups: list[Group]) -> Floats | None:
+        """The multipliers for whole updates, unless there is no privacy or the steps add their own noise."""
+        if not (self.guard and self.guard.budget.upload):
+            return None
+        multipliers = self.pay(self.guard.budget.upload, groups, devices)
+        return None if self.guard.budget.steps else multipliers
 
     @contextmanager
     def edge_time(self) -> Iterator[None]:
@@ -73,7 +92,7 @@ class Channel:
 
     def gather(self, answer: Callable[[int], Floats]) -> Floats:
         """The sum of every device's answer."""
-        groups, collector = self.groups(self.eligible, statistics=True), None
+        groups, collector = self.groups(self.eligible, self.edge_of, statistics=True), None
         for device in self.eligible.tolist():
             vector = answer(device)
             if collector is None:
@@ -102,19 +121,14 @@ class DeviceSurvey:
     def ask(self, tally: Callable[[Ids], Floats], *, sensitivity: float) -> tuple[Floats, float]:
         channel, shards, guard = self.channel, self.shards, self.channel.guard
         if guard is not None:
-            groups = channel.groups(channel.eligible, statistics=True)
-            noise = sensitivity * guard.pay_for_question(self.question, groups)
-
-            def answer(device: int) -> Floats:
-                rows = shards.of(device)
-                unit = max(len(rows), 1) if guard.unit == "device" else 1
-                return noised(tally(rows) / unit, noise[device])
-
-            return channel.gather(answer), float(np.linalg.norm(noise))
+            groups = channel.groups(channel.eligible, channel.edge_of, statistics=True)
+            noise = sensitivity * channel.pay(guard.budget.question(self.question), groups)
+            total = channel.gather(lambda d: private_answer(guard.budget.job, tally, shards.of(d), noise[d]))
+            return total, float(np.linalg.norm(noise))
         if channel.secure or len(shards) <= _BLOCKS:
             return channel.gather(lambda device: tally(shards.of(device))), 0.0
         # A tally is a sum over rows, so in the clear a run of devices can answer in one call.
         bounds = shards.offsets[np.linspace(0, len(shards), _BLOCKS + 1).astype(np.int64)]
-        total: Floats = np.sum([tally(rows) for rows in np.split(shards.rows, bounds[1:-1])], axis=0)
+        total = np.sum([tally(rows) for rows in np.split(shards.rows, bounds[1:-1])], axis=0)
         channel.traffic.device_up += len(channel.eligible) * total.nbytes
         return total, 0.0

@@ -5,7 +5,7 @@ import numpy as np
 from tierfed.core.arrays import Array, Floats, Ids
 from tierfed.core.compression import int8_size, through_int8
 from tierfed.core.sums import Traffic
-from tierfed.simulate.devices import Layout
+from tierfed.protocol.tiers import Layout
 
 
 class Downlink:

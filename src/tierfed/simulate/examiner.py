@@ -5,11 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from tierfed.core.arrays import Floats, Ids
+from tierfed.core.job import Job
 from tierfed.core.metrics import Classes, Scores
 from tierfed.data.fleet import Fleet, Shards
 from tierfed.learn.scoring import Predictor, Rule, Scorer, in_detail
+from tierfed.privacy.budget import Question
 from tierfed.simulate.channel import Channel
-from tierfed.simulate.guard import Question
 
 _CURVE_ROWS = 20_000
 _THRESHOLD_ROWS = 500_000
@@ -22,9 +23,11 @@ def _thinned(shards: Shards, most: int) -> Shards:
 
 
 class Examiner:
-    def __init__(self, fleet: Fleet, channel: Channel, predictor: Predictor, rule: Rule) -> None:
+    def __init__(self, job: Job, fleet: Fleet, channel: Channel, predictor: Predictor, rule: Rule) -> None:
         self._fleet, self._channel, self._predictor, self.rule = fleet, channel, predictor, rule
         self._private = channel.guard is not None
+        # A user's model might mix rows, and then one record could change every answer in its batch.
+        self._singly = job.unit == "record" and ":" in job.model
         self._tested = fleet.test or fleet.holdout
 
     def progress(self, models: Floats) -> dict[str, float]:
@@ -71,7 +74,7 @@ class Examiner:
         self, models: Floats, shards: Shards, scorer: Scorer, question: Question
     ) -> tuple[Floats, float]:
         def tally(rows: Ids) -> Floats:
-            return scorer.of_rows(shards, rows)
+            return scorer.of_rows(shards, rows, singly=self._singly)
 
         def with_own_model(device: int) -> Floats:
             self._predictor.load(models[device])

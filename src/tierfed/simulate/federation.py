@@ -1,19 +1,19 @@
 """One round of three-tier federated learning, from the invitation to the cloud's new model."""
 
-import math
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
 from tierfed.core.arrays import Array, Floats, Ids
 from tierfed.core.job import Job
-from tierfed.core.methods import Method, Outcome
 from tierfed.core.sums import Partial, merge
 from tierfed.core.work import Assignment
+from tierfed.protocol.defence import Defence
+from tierfed.protocol.journal import Facts
+from tierfed.protocol.tiers import EdgeRound, cloud_step, learning_rate
 from tierfed.simulate.channel import Channel
-from tierfed.simulate.defence import Defence
 from tierfed.simulate.devices import Devices
 from tierfed.simulate.downlink import Downlink
 from tierfed.simulate.pacing import Arrivals, Asynchronous, Synchronous
@@ -21,39 +21,19 @@ from tierfed.simulate.pacing import Arrivals, Asynchronous, Synchronous
 State = dict[str, dict[str, Array]]
 
 
-@dataclass
-class Facts:
-    """What happened in a round."""
-
-    counted: int = 0
-    loss: float | None = None
-    left_out: set[int] = field(default_factory=set)
-    isolated: list[int] = field(default_factory=list)
-    why_unchanged: str | None = None
-
-
-def learning_rate(job: Job, turn: int) -> float:
-    assert job.lr and job.rounds and job.edge_rounds
-    if job.schedule != "cosine":
-        return job.lr
-    return job.lr * (1 + math.cos(math.pi * turn / (job.rounds * job.edge_rounds))) / 2
-
-
 class Federation:
     def __init__(
         self, job: Job, weights: Floats, devices: Devices, channel: Channel, defence: Defence | None
     ) -> None:
         self._job, self._devices, self._channel, self._defence = job, devices, channel, defence
-        self._method, self._layout = devices.method, devices.layout
-        buffered = job.method == "fedbuff"
-        world = devices.conditions
-        self._pacing = Asynchronous(job, world, weights) if buffered else Synchronous(job, world)
+        self._method, self._layout, self._world = devices.method, devices.layout, devices.conditions
+        self._buffered = job.method == "fedbuff"
+        self._pacing = (
+            Asynchronous(job, self._world, weights) if self._buffered else Synchronous(job, self._world)
+        )
+        int8 = job.compress == "int8" and not self._buffered
         self._downlink = Downlink(
-            channel.traffic,
-            self._layout,
-            self._method.broadcast_size,
-            len(devices.weights),
-            int8=job.compress == "int8" and not buffered,
+            channel.traffic, self._layout, self._method.broadcast_size, len(devices.weights), int8=int8
         )
         self._own: dict[str, Array] = {"weights": weights}
 
@@ -68,67 +48,63 @@ class Federation:
     @property
     def state(self) -> State:
         """All that a resume needs, by part. Updating these dictionaries restores it."""
-        parts = {"method": self._method, "pacing": self._pacing, "down": self._downlink, "up": self._devices}
-        return {"cloud": self._own} | {name: part.state for name, part in parts.items()}
+        up, down = self._devices.state, self._downlink.state
+        return {
+            "cloud": self._own,
+            "method": self._method.state,
+            "pacing": self._pacing.state,
+            "up": up,
+            "down": down,
+        }
 
     def round(self, number: int) -> Facts:
-        job, layout, facts = self._job, self._layout, Facts()
+        job, facts = self._job, Facts()
         assert job.edge_rounds
-        cohort = self._pacing.cohort(number, self._channel.eligible)
+        cohort = self._pacing.cohort(number, self._world.present(self._channel.eligible, number))
         cohort = self._defence.admitted(cohort) if self._defence else cohort
+        edge_of = self._world.edges(self._channel.edge_of, number)
 
-        # For each edge: how far its model has moved from the cloud's, and the sums that moved it.
-        moved: dict[int, Floats] = {}
-        sums: dict[int, list[Partial]] = defaultdict(list)
+        edges: dict[int, EdgeRound] = {}
         for turn in range(number * job.edge_rounds, (number + 1) * job.edge_rounds):
-            models = np.tile(self.weights, (job.edges if job.edge_rounds > 1 else 1, 1))
-            for edge, change in moved.items():
-                models[edge] += change[: layout.weights]
-            for edge, partial in self._turn(cohort, turn, models, facts).items():
-                moved[edge] = moved.get(edge, 0) + partial.mean[: layout.model]
-                sums[edge].append(replace(partial, total=partial.total[layout.model :]))
-        if not sums:
+            models = self.weights[None]
+            if job.edge_rounds > 1:
+                models = np.stack(
+                    [edges[e].model(self.weights) if e in edges else self.weights for e in range(job.edges)]
+                )
+            for edge, partial in self._turn(cohort, edge_of, turn, models, facts).items():
+                edges[edge] = EdgeRound.after(edges.get(edge), partial)
+        if edges:
+            self._step(merge([edge.partial(self._layout) for edge in edges.values()]), facts)
+            self._count_edge_traffic(len(edges))
+        else:
             facts.why_unchanged = facts.why_unchanged or "no usable update came in"
-            return facts
-
-        start = time.thread_time()
-        edges = {edge: merge(partials) for edge, partials in sums.items()}
-        total = merge([replace(part, total=part.weight * moved[edge]) for edge, part in edges.items()])
-        self._step(replace(total, devices=np.unique(total.devices)), facts)
-        if layout.loss:
-            facts.loss = float(merge(list(edges.values())).mean[0])
-        self._channel.traffic.cloud_seconds += time.thread_time() - start
-        self._count_edge_traffic(len(edges))
         return facts
 
-    def _turn(self, cohort: Ids, turn: int, models: Floats, facts: Facts) -> dict[int, Partial]:
+    def _turn(self, cohort: Ids, edge_of: Ids, turn: int, models: Floats, facts: Facts) -> dict[int, Partial]:
         """Devices train once from their edge's model. Returns each edge's sum."""
-        job, channel, guard = self._job, self._channel, self._channel.guard
+        job, channel = self._job, self._channel
         assert job.local_epochs
         arrivals = self._pacing.wait(cohort, turn, self.weights)
         models = self._downlink.send(models, arrivals.invited, turn)
-        groups = channel.groups(arrivals.devices if arrivals.stale else cohort)
+        groups = channel.groups(arrivals.devices if arrivals.stale else cohort, edge_of)
         if not groups or len(arrivals.devices) < arrivals.needed:
             return self._too_few(arrivals, len(arrivals.devices) if groups else 0, facts)
 
-        owner = channel.edge_of.copy()
+        owner = edge_of.copy()
         for group in groups:
             owner[group.devices] = group.edge
+        starts, damping = owner[arrivals.devices] * (len(models) > 1), None
         if arrivals.stale:
-            models, starts = arrivals.stale.models, arrivals.stale.starts
-        else:
-            starts = owner[arrivals.devices] if len(models) > 1 else arrivals.devices * 0
-        drift = self._method.drift if type(self._method).drift is not Method.drift else None
+            models, starts, damping = arrivals.stale.models, arrivals.stale.starts, arrivals.stale.damping
+        drift = self._method.drift if self._method.drifts else None
         assignment = Assignment(
             arrivals.devices, models, starts, turn, job.local_epochs, learning_rate(job, turn), drift
         )
-        noise = guard.pay_for_uploads(arrivals.devices, groups) if guard else None
+        noise = channel.pay_for_uploads(arrivals.devices, groups)
 
         with channel.edge_time():
             collector = channel.aggregator.open([group.devices for group in groups], self._layout.length)
-        for uploads in self._devices.upload(
-            assignment, noise, arrivals.stale.damping if arrivals.stale else None
-        ):
+        for uploads in self._devices.upload(assignment, noise, damping):
             with channel.edge_time():
                 withheld = collector.add(uploads.devices, uploads.vectors, uploads.weights)
             facts.left_out.update(uploads.broken.tolist(), withheld.tolist())
@@ -154,16 +130,18 @@ class Federation:
         return {}
 
     def _step(self, total: Partial, facts: Facts) -> None:
-        """The cloud moves the model."""
-        layout, change = self._layout, total.mean
-        share = float(self._devices.weights[total.devices].sum() / self._devices.weights.sum())
-        outcome = Outcome(change[: layout.trainable], change[layout.weights :], total.devices, share)
-        stepped = np.concatenate([self._method.step(outcome), change[layout.trainable : layout.weights]])
-        weights = (self.weights + stepped).astype(self.weights.dtype)
-        if np.isfinite(weights).all():
-            self._own["weights"], facts.counted, facts.why_unchanged = weights, len(total.devices), None
-        else:
+        start, fleet = time.thread_time(), self._devices.weights
+        share = float(fleet[total.devices].sum() / fleet.sum())
+        facts.loss = float(total.total[-1] / total.weight) if self._layout.loss else None
+        if self._buffered:
+            # Small devices finish often. A buffer of them counts for less, or they would outvote the rest.
+            usual = len(total.devices) / len(self._channel.eligible)
+            total = replace(total, total=total.total * min(share / usual, 1))
+        if (weights := cloud_step(self._method, self._layout, self.weights, total, share)) is None:
             facts.why_unchanged = "the cloud's step was not finite"
+        else:
+            self._own["weights"], facts.counted, facts.why_unchanged = weights, len(total.devices), None
+        self._channel.traffic.cloud_seconds += time.thread_time() - start
 
     def _count_edge_traffic(self, edges: int) -> None:
         traffic, layout = self._channel.traffic, self._layout

@@ -1,17 +1,15 @@
 """A finished job's results, free of the data that made them."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tierfed.core import runs
 from tierfed.core.arrays import Floats
 from tierfed.core.job import Job
-from tierfed.core.metrics import Classes
 from tierfed.data.schema import Schema
 from tierfed.learn.network import Network
 from tierfed.learn.saved import Card, place_of, save_model, save_personal
-from tierfed.simulate.setup import Parts
 
 if TYPE_CHECKING:
     from torch import nn
@@ -23,36 +21,11 @@ class Finished:
     schema: Schema
     card: Card
     network: Network
-    names: list[str]
     weights: Floats
-    personal: Floats | None
     summary: dict[str, Any]
     history: list[dict[str, Any]]
-
-    @classmethod
-    def of(
-        cls,
-        parts: Parts,
-        weights: Floats,
-        personal: Floats | None,
-        summary: dict[str, Any],
-        history: list[Any],
-    ) -> "Finished":
-        rule, train = parts.examiner.rule, parts.fleet.train
-        card = Card(parts.architecture, whole_inputs=train.x[train.rows[:1]].dtype.kind in "iu")
-        if isinstance(rule, Classes):
-            card = replace(card, rare=rule.rare, threshold=rule.threshold)
-        return cls(
-            parts.job,
-            parts.schema,
-            card,
-            parts.network,
-            parts.fleet.names,
-            weights,
-            personal,
-            summary,
-            history,
-        )
+    names: list[str] = field(default_factory=list)
+    personal: Floats | None = None  # A row for each of `names`.
 
     def module(self, device: str | None = None) -> "nn.Module":
         if device is None:

@@ -8,7 +8,9 @@ from tierfed.core.arrays import Array, Floats, Ids
 from tierfed.core.job import Job
 from tierfed.core.sums import Traffic
 from tierfed.core.work import Assignment, Executor
-from tierfed.simulate.federation import Facts, State, learning_rate
+from tierfed.protocol.journal import Facts
+from tierfed.protocol.tiers import learning_rate
+from tierfed.simulate.federation import State
 
 
 class Solo:

@@ -1,0 +1,171 @@
+"""Seconds a round in simulation: tierfed against a plain PyTorch loop and two-process pfl.
+
+    python benchmarks/rounds.py --pfl PATH/TO/PYTHON [fleet unequal images silos]
+    python benchmarks/rounds.py --cuda many-images
+    python benchmarks/rounds.py --memory
+
+Each contender runs in a process of its own, in turn. A figure is the median time between the ends of
+rounds, and then the median of the repeats. The loop gets the better of one thread and all.
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+import random
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import pairwise
+
+import torch
+from workloads import WORKLOADS, Workload
+
+OPTIMISERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}
+
+
+def loop(work: Workload, where: str) -> list[float]:
+    devices, model, ends = [(x.to(where), y.to(where)) for x, y in work.devices()], work.model().to(where), []
+    parameters = list(model.parameters())
+    shared = [p.detach().clone() for p in parameters]
+    for _ in range(work.rounds):
+        cohort, sums = random.sample(devices, work.cohort), [torch.zeros_like(p) for p in shared]
+        for x, y in cohort:
+            with torch.no_grad():
+                torch._foreach_copy_(parameters, shared)
+            optimiser = OPTIMISERS[work.optimizer](parameters, lr=work.lr)
+            for inputs, labels in zip(x.split(work.batch_size), y.split(work.batch_size), strict=True):
+                optimiser.zero_grad()
+                torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+                optimiser.step()
+            with torch.no_grad():
+                torch._foreach_add_(sums, parameters, alpha=len(y))
+        shared = torch._foreach_div(sums, sum(len(y) for _, y in cohort))
+        shared[0].sum().item()  # Waits for a GPU.
+        ends.append(time.perf_counter())
+    return ends
+
+
+def ours(work: Workload, where: str) -> list[float]:
+    import tierfed
+    from tierfed.core.events import RoundEnded
+
+    ends = []
+    options = {name: getattr(work, name) for name in ("rounds", "batch_size", "optimizer", "lr")}
+    tierfed.train(
+        work.devices(),
+        model=work.model(),
+        devices_per_round=work.cohort,
+        accelerator=where,
+        on_event=lambda event: ends.append(time.perf_counter()) if isinstance(event, RoundEnded) else None,
+        **options,
+    )
+    return ends
+
+
+def pfl(work: Workload, where: str) -> list[float]:
+    from pfl import aggregate, algorithm, data, hyperparam
+    from pfl.aggregate.weighting import WeightByDatapoints
+    from pfl.callback.base import TrainingProcessCallback
+    from pfl.metrics import Metrics
+    from pfl.model.pytorch import PyTorchModel
+
+    devices, model, ends = work.devices(), work.model(), []
+    model.loss = lambda x, y: torch.nn.functional.cross_entropy(model(x), y)
+    model.metrics = lambda x, y: {}
+
+    class Stopwatch(TrainingProcessCallback):
+        def after_central_iteration(self, *_, **__):
+            ends.append(time.perf_counter())
+            return False, Metrics()
+
+    # pfl evaluates in its first round whatever it is told, and that round is not timed.
+    algorithm.FederatedAveraging().run(
+        algorithm.NNAlgorithmParams(work.rounds, 10**9, work.cohort, 0),
+        aggregate.SimulatedBackend(
+            data.FederatedDataset(
+                lambda number: data.dataset.Dataset(devices[number], user_id=str(number)),
+                data.get_user_sampler("minimize_reuse", list(range(len(devices)))),
+            ),
+            None,
+            postprocessors=[WeightByDatapoints()],
+        ),
+        PyTorchModel(model, OPTIMISERS[work.optimizer], torch.optim.SGD(model.parameters(), lr=1)),
+        hyperparam.NNTrainHyperParams(
+            local_num_epochs=1, local_learning_rate=work.lr, local_batch_size=work.batch_size
+        ),
+        callbacks=[Stopwatch()],
+        send_metrics_to_platform=False,
+    )
+    return ends
+
+
+def measure(launch: list[str], contender: str, name: str, where: str, threads: int, rounds: int = 0) -> dict:
+    with tempfile.NamedTemporaryFile("r") as result:
+        task = json.dumps([contender, name, where, rounds, result.name])
+        environment = os.environ | {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
+        # Two-process pfl sometimes aborts as it exits, so success is judged by the result.
+        done = subprocess.run(
+            [*launch, __file__, "--task", task], env=environment, capture_output=True, text=True
+        )
+        return json.loads(result.read() or sys.exit(done.stderr))
+
+
+def perform(contender: str, name: str, where: str, rounds: int, result: str) -> None:
+    work = WORKLOADS[name]
+    ends = globals()[contender](dataclasses.replace(work, rounds=rounds or work.rounds), where)
+    if os.environ.get("RANK", "0") == "0":
+        seconds = statistics.median(b - a for a, b in pairwise(ends))
+        with open(result, "w") as file:  # noqa: PTH123
+            json.dump(
+                {"seconds": seconds, "mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}, file
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", default=["fleet", "unequal", "images", "silos"])
+    parser.add_argument("--pfl", help="a Python that has pfl[pytorch]")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--cuda", action="store_true")
+    parser.add_argument("--memory", action="store_true", help="peak memory of the fleet, by rounds")
+    parser.add_argument("--task", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.task:
+        return perform(*json.loads(options.task))
+    here, cores, where = [sys.executable], os.cpu_count() or 1, "cuda" if options.cuda else "cpu"
+    if options.memory:
+        for rounds in (10, 1000, 10_000):
+            print(f"{rounds:>6} rounds: {measure(here, 'ours', 'fleet', where, cores, rounds)['mb']:.0f} MB")
+        return None
+
+    entries = [("ours", here, cores), ("loop", here, 1), ("loop", here, cores)]
+    if options.pfl:
+        torchrun = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+        entries.append(("pfl", [options.pfl, *torchrun], max(cores // 2, 1)))
+    for name in options.names:
+        repeats = [
+            [measure(launch, who, name, where, n) for who, launch, n in entries]
+            for _ in range(options.repeats)
+        ]
+        best: dict[str, float] = {}
+        for (who, _, _), runs in zip(entries, zip(*repeats, strict=True), strict=True):
+            best[who] = min(statistics.median(run["seconds"] for run in runs), best.get(who, float("inf")))
+        rivals = [
+            f"{who} {best[who] * 1e3:.1f} ms ({best[who] / best['ours']:.1f}x)"
+            for who in best
+            if who != "ours"
+        ]
+        print(
+            f"{name}: tierfed {best['ours'] * 1e3:.2f} ms, {repeats[0][0]['mb']:.0f} MB;",
+            "; ".join(rivals),
+            flush=True,
+        )
+    return None
+
+
+if __name__ == "__main__":
+    main()

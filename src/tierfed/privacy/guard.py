@@ -1,0 +1,106 @@
+"""Holds a job to its budget and to its data's: each release is paid for in the ledger before it is made."""
+
+import hmac
+import secrets
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import get_args
+
+from tierfed.core.errors import InputError
+from tierfed.core.job import Job
+from tierfed.privacy.accounting import Charge
+from tierfed.privacy.budget import Budget
+from tierfed.privacy.ledger import Ledger, Unit
+
+
+def lifetime_budgets(path: Path, fingerprints: Callable[[], list[str]]) -> dict[Unit, float]:
+    """The smallest budget that any of some data sets has, for each unit. They are hashed only if need be."""
+    found: dict[Unit, float] = {}
+    if not path.exists():
+        return found
+    with Ledger(path) as ledger:
+        for fingerprint in set(fingerprints()) if ledger.has_budgets() else ():
+            for unit in get_args(Unit):
+                if budget := ledger.budget(fingerprint, unit):
+                    found[unit] = min(budget[0], found.get(unit, budget[0]))
+    return found
+
+
+def check_lifetime_budgets(job: Job, budgets: dict[Unit, float]) -> None:
+    """Refuse a job that would get round a budget on its data."""
+    if budgets and job.unit not in budgets:
+        unit = next(iter(budgets))
+        raise InputError(
+            f"This data has a lifetime budget of epsilon {budgets[unit]:g} for each {unit}, which this job would "
+            f"not be charged to. Give epsilon, with privacy_unit {unit}."
+        )
+    if job.unit and job.budget and job.budget > budgets.get(job.unit, job.budget):
+        raise InputError(
+            f"This data has a lifetime budget of epsilon {budgets[job.unit]:g}, and a job cannot raise it. Its "
+            "owner can, with: tierfed budget DATA --epsilon X"
+        )
+
+
+class Guard:
+    def __init__(self, budget: Budget, holders: list[str], path: Path | None, job_id: str | None) -> None:
+        """`holders` has the fingerprint of each device's data set. With no `path` the ledger is in memory."""
+        self.budget, self._holders, self.id = budget, holders, job_id or secrets.token_hex(16)
+        self._ledger = Ledger(path)
+
+    def __enter__(self) -> "Guard":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ledger.close()
+
+    @property
+    def _terms(self) -> tuple[Unit, float, float]:
+        job = self.budget.job
+        assert job.unit and job.epsilon and job.delta
+        return job.unit, job.epsilon, job.delta
+
+    @property
+    def spent(self) -> float:
+        return self._ledger.spent(self.id, self._terms[2])
+
+    @property
+    def lifetime(self) -> float | None:
+        unit, _, delta = self._terms
+        return (
+            max(self._ledger.lifetime(f, unit, delta) for f in set(self._holders))
+            if self._ledger.path
+            else None
+        )
+
+    def check_affordable(self) -> None:
+        """Refuse now, before anything is released, a new job that the data cannot afford."""
+        unit, _, delta = self._terms
+        if cap := self.budget.job.budget:
+            for fingerprint in set(self._holders):
+                self._ledger.set_budget(fingerprint, unit, cap, delta)
+        self.adopt(self.budget)
+        self._ledger.release(self.id)
+
+    def adopt(self, budget: Budget) -> None:
+        """Reserve a whole plan."""
+        self.budget = budget
+        unit, epsilon, delta = self._terms
+        self._ledger.approve(self.id, unit, self._holders, budget.plan, epsilon, delta)
+
+    def pay(self, charge: Charge, devices: Iterable[int] | None = None) -> None:
+        """Charge these devices, or all. Raises `BudgetSpent` if any cannot afford it."""
+        unit, epsilon, delta = self._terms
+        holders = [(self._holders[d], d) for d in (range(len(self._holders)) if devices is None else devices)]
+        self._ledger.spend(self.id, unit, holders, [charge], limit=epsilon, delta=delta)
+
+    def concealed(self, digests: list[str]) -> list[str]:
+        """Hashes of the data that only this ledger's owner can check. A plain one would confirm a guessed row."""
+        assert self._ledger.path
+        key_file = self._ledger.path.with_name("digest.key")
+        key_file.touch(mode=0o600)
+        with key_file.open("ab+") as file:
+            if not file.tell():
+                file.write(secrets.token_bytes(32))
+            file.seek(0)
+            key = file.read(32)
+        return [hmac.digest(key, (self.id + digest).encode(), "sha256").hex() for digest in digests]

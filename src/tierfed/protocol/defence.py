@@ -1,0 +1,53 @@
+"""The cloud's answer to lying devices: a robust rule each round, and isolation of repeat offenders."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tierfed.core.arrays import Ids
+from tierfed.core.errors import InputError, nearest
+from tierfed.core.job import Job
+from tierfed.core.sums import Partial
+from tierfed.privacy.isolation import Isolation
+from tierfed.privacy.robust import combine, fewest_parts, outliers
+
+
+class Defence:
+    def __init__(self, job: Job, names: list[str], parts: int) -> None:
+        """`parts` is how many devices, or masked groups, a full round compares."""
+        assert job.robust != "none"
+        self._job, self._rule, self._names = job, job.robust, names
+        self._fewest = fewest_parts(job.robust, job.robust_share, bound=job.norm_bound)
+        if parts < self._fewest:
+            raise InputError(
+                f"The {job.robust} rule needs {self._fewest} {job.robust_over} to compare, and a round here has "
+                f"{parts}. Add devices to the round, make groups smaller, or use the norm rule with a norm_bound."
+            )
+        self.isolation = Isolation(len(names))
+        self.trust()
+
+    def trust(self) -> None:
+        for name in self._job.trust:
+            if name not in self._names:
+                raise InputError(f"There is no device {name!r} to trust.{nearest(name, self._names)}")
+        self.isolation.trust([self._names.index(name) for name in self._job.trust])
+
+    @property
+    def isolated_names(self) -> list[str]:
+        return [self._names[device] for device in np.flatnonzero(self.isolation.isolated)]
+
+    def admitted(self, cohort: Ids) -> Ids:
+        return cohort[~self.isolation.isolated[cohort]]
+
+    def combine(self, parts: list[Partial], length: int) -> tuple[Partial | None, list[int]]:
+        """The robust sum, if there are enough parts, and the devices that this round isolates.
+
+        Only the first `length` values are compared. The rest, the reported loss, take their median.
+        """
+        if len(parts) < self._fewest:
+            return None, []
+        models = [replace(part, total=part.total[:length]) for part in parts]
+        combined = combine(models, self._rule, liars=self._job.robust_share, bound=self._job.norm_bound)
+        rest = np.median([part.total[length:] / part.weight for part in parts], axis=0)
+        isolated = self.isolation.observe(models, outliers(models))
+        return replace(combined, total=np.append(combined.total, rest * combined.weight)), isolated.tolist()

@@ -1,0 +1,64 @@
+"""What a run says about itself: a line as it starts, and `summary.json` when it ends."""
+
+import math
+from typing import Any
+
+from tierfed.core.job import GIVEN, Job
+from tierfed.core.metrics import Classes, Numbers, Scores
+from tierfed.core.runs import FORMAT
+from tierfed.core.sums import Traffic
+from tierfed.data.schema import Schema
+from tierfed.data.words import counted
+from tierfed.protocol.journal import Journal
+
+
+def describe(job: Job, parameters: int, devices: int) -> str:
+    model = "your model" if job.model == GIVEN else job.model
+    where = counted(devices, "device") + (f" and {counted(job.edges, 'edge')}" if job.federated else "")
+    return f"{job.method} of {model} ({counted(parameters, 'parameter')}) on {where}"
+
+
+def scored(schema: Schema, rule: Classes | Numbers | None, scores: Scores, on: str | None) -> dict[str, Any]:
+    details = dict(scores.details)
+    if isinstance(rule, Classes):
+        details["classes"] = names = [*schema.classes, *map(str, range(len(schema.classes), rule.count))]
+        if rule.count == 2:
+            details |= {"rare_class": names[rule.rare], "threshold": 1 / (1 + math.exp(-rule.threshold))}
+    return {"metrics": scores.metrics, "baseline": scores.baseline, "scored_on": on, "details": details}
+
+
+def summarise(
+    job: Job, journal: Journal, traffic: Traffic, *, parameters: int, devices: int
+) -> dict[str, Any]:
+    """The part that every driver fills in alike. The driver adds `scored`, `privacy` and its own facts."""
+    sent = int(job.federated)  # The yardsticks send no updates.
+    return {
+        "format": FORMAT,
+        "run": job.out,
+        "rounds": journal.rounds,
+        "devices": devices,
+        "edges": job.edges,
+        "aggregation": job.protection,
+        "metrics": {},
+        "baseline": {},
+        "privacy": None,
+        "cost": {
+            "train_seconds": journal.seconds,
+            "device_seconds": traffic.device_seconds,
+            "edge_seconds": traffic.edge_seconds * sent,
+            "cloud_seconds": traffic.cloud_seconds * sent,
+            "bytes_up": traffic.device_up * sent,
+            "bytes_down": traffic.device_down * sent,
+            "edge_bytes_up": traffic.edge_up * sent,
+            "edge_bytes_down": traffic.edge_down * sent,
+        },
+        "description": describe(job, parameters, devices),
+        "method": job.method,
+        "model": job.model,
+        "engine": job.engine,
+        "parameters": parameters,
+        "kept_round": journal.keeper.kept_round or journal.rounds,
+        "stopped": journal.stopped,
+        "left_out": journal.left_out,
+        "notices": journal.notices,
+    }

@@ -1,0 +1,115 @@
+"""The arithmetic of a round at each tier: what a device sends, how an edge adds, and how the cloud steps."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tierfed.core.arrays import Flags, Floats
+from tierfed.core.errors import InputError
+from tierfed.core.job import Job
+from tierfed.core.methods import Method, Outcome
+from tierfed.core.sums import Partial
+from tierfed.core.work import Trained
+from tierfed.privacy.noise import clip_rows, noised
+
+_LARGEST_LOSS = 1e3  # Any sum can carry this, so a huge loss never costs a device its place in a round.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An upload: the update (trainable part first), the method's extra vector, and the loss if it is told."""
+
+    trainable: int
+    weights: int
+    extra: int
+    loss: bool
+
+    @classmethod
+    def of(cls, method: Method, trainable: int, weights: int) -> "Layout":
+        if method.extra_size and method.job.unit == "device":
+            raise InputError(
+                "Cannot use a method that sends a second vector with device privacy: the clip would not bound "
+                "it. Use privacy_unit record."
+            )
+        return cls(trainable, weights, method.extra_size, loss=method.job.unit is None)
+
+    @property
+    def model(self) -> int:
+        return self.weights + self.extra
+
+    @property
+    def length(self) -> int:
+        return self.model + self.loss
+
+
+def learning_rate(job: Job, turn: int) -> float:
+    assert job.lr and job.rounds and job.edge_rounds
+    if job.schedule != "cosine":
+        return job.lr
+    return job.lr * (1 + math.cos(math.pi * turn / (job.rounds * job.edge_rounds))) / 2
+
+
+@np.errstate(all="ignore")
+def device_uploads(
+    method: Method, layout: Layout, trained: Trained, lr: float, noise: Floats | None
+) -> Floats:
+    """A row for each trained device. Under device privacy, `noise` has each one's multiplier."""
+    parts = [trained.updates]
+    if layout.extra:
+        steps = np.maximum(trained.steps, 1)
+        parts.append(method.extra(trained.devices, trained.updates[:, : layout.trainable], steps, lr))
+    if layout.loss:
+        parts.append(np.nan_to_num(trained.losses).clip(-_LARGEST_LOSS, _LARGEST_LOSS)[:, None])
+    vectors: Floats = np.concatenate(parts, axis=1, dtype=trained.updates.dtype)
+    if noise is not None:
+        clip = method.job.clip
+        assert clip
+        for row, clipped, multiplier in zip(vectors, clip_rows(vectors, clip), noise, strict=True):
+            row[:] = noised(clipped, multiplier * clip)
+    return vectors
+
+
+def usable(vectors: Floats) -> Flags:
+    """Rows that are finite. The squared norm is also infinite for one so large that adding it would overflow."""
+    finite: Flags = np.isfinite(np.einsum("dv,dv->d", vectors, vectors))
+    return finite
+
+
+@dataclass(frozen=True)
+class EdgeRound:
+    """An edge's turns within one round. Each turn starts from the cloud's model plus the turns' means so far."""
+
+    moved: Floats  # The sum of the turns' mean uploads.
+    weight: float
+    devices: np.ndarray
+    turns: int
+
+    @classmethod
+    def after(cls, earlier: "EdgeRound | None", turn: Partial) -> "EdgeRound":
+        if earlier is None:
+            return cls(turn.mean, turn.weight, turn.devices, 1)
+        devices = np.union1d(earlier.devices, turn.devices)
+        return cls(earlier.moved + turn.mean, earlier.weight + turn.weight, devices, earlier.turns + 1)
+
+    def model(self, cloud: Floats) -> Floats:
+        return (cloud + self.moved[: len(cloud)]).astype(cloud.dtype)
+
+    def partial(self, layout: Layout) -> Partial:
+        """What goes up. Updates add over the turns, and losses average."""
+        total = self.moved * self.weight
+        total[layout.model :] /= self.turns
+        return Partial(total, self.weight, self.devices)
+
+
+def cloud_step(
+    method: Method, layout: Layout, weights: Floats, total: Partial, share: float
+) -> Floats | None:
+    """The next model, or None if it would not be finite. `share` is `total`'s part of the fleet's weight."""
+    change = total.mean
+    outcome = Outcome(change[: layout.trainable], change[layout.weights : layout.model], total.devices, share)
+    stepped = weights.copy()
+    with np.errstate(all="ignore"):
+        stepped[: layout.trainable] += method.step(outcome)
+        stepped[layout.trainable :] += change[layout.trainable : layout.weights]
+    return stepped if np.isfinite(stepped).all() else None

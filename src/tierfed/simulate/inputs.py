@@ -1,0 +1,115 @@
+"""A job's data and starting model, read and checked before any device is asked anything."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tierfed.core import combinations
+from tierfed.core.defaults import Census, before_reading, settle
+from tierfed.core.errors import InputError
+from tierfed.core.job import GIVEN, Job
+from tierfed.core.runs import RunFolder
+from tierfed.data.identity import identities
+from tierfed.data.load import load
+from tierfed.data.schema import Schema
+from tierfed.learn.executors import torch_device
+from tierfed.learn.models import architecture, build
+from tierfed.learn.network import Network
+from tierfed.learn.saved import SavedModel, require_given
+from tierfed.learn.step import Loss
+from tierfed.privacy.guard import check_lifetime_budgets, lifetime_budgets
+from tierfed.privacy.ledger import default_path
+from tierfed.protocol.agreement import Terms
+
+_FEWEST_PRIVATE = 10
+
+
+@dataclass(frozen=True)
+class Given:
+    """What a job cannot hold in a file."""
+
+    sources: list[Any]
+    test: Any = None
+    model: Any = None
+    loss: Loss | None = None
+    method: type | None = None
+
+
+def starting_point(
+    job: Job, schema: Schema, model: Any, start: SavedModel | None
+) -> tuple[Job, str, Network]:
+    """The job with its model named, that model's architecture, and its first weights."""
+    built = start.card.architecture if start else None
+    if built and job.model == "auto":
+        job = job.model_copy(update={"model": built.removeprefix("private-")})
+    # The choice of model needs nothing that the devices have yet to tell.
+    named = settle(job, Census(schema.kind, schema.input_shape, [], 1, 1)).model
+    same = built is not None and built.removeprefix("private-") == named
+    name = built if built and same else architecture(named, private=job.unit is not None)
+    require_given(name, model)
+    module = build(model if name == GIVEN else name, schema.input_shape, schema.outputs, job.seed)
+    network = Network(start.load_into(module) if start else module, torch_device(job.accelerator))
+    if job.unit and network.has_batch_norm:
+        raise InputError(
+            "Cannot use batch norm with differential privacy: it mixes rows and keeps statistics that get no "
+            "noise. Replace it with nn.GroupNorm, or freeze it with requires_grad_(False)."
+        )
+    return job.model_copy(update={"model": named}), name, network
+
+
+class Inputs:
+    def __init__(self, job: Job, given: Given, known: Schema | None = None) -> None:
+        self._delta_given, self._given = job.delta is not None, given
+        combinations.check(job := before_reading(job))
+        start = SavedModel(Path(job.init_from)) if job.init_from else None
+        known = known or (start.schema if start else None)
+        self.loaded = load(given.sources, job, test=given.test, private=job.unit is not None, schema=known)
+        self.job, self.architecture, self.network = starting_point(
+            job, self.loaded.schema, given.model, start
+        )
+        self._budgets = lifetime_budgets(
+            default_path(), lambda: self.loaded.fingerprints if job.unit else identities(given.sources, job)
+        )
+        check_lifetime_budgets(job, self._budgets)
+        if job.unit:
+            self._check_private()
+
+    @property
+    def ledger(self) -> Path | None:
+        """A job that was told to write nothing keeps its ledger in memory, unless a budget binds its data."""
+        return default_path() if self.job.out or self.job.budget or self._budgets else None
+
+    def terms(self, whole_noise: float | None) -> Terms:
+        own_loss, asks_scores = self._given.loss is not None, self.loaded.fleet.test is None
+        return Terms(own_loss, self.loaded.questions, asks_scores, self._delta_given, whole_noise)
+
+    def _check_private(self) -> None:
+        """Refuse what would make the stated epsilon untrue."""
+        job, schema, train = self.job, self.loaded.schema, self.loaded.fleet.train
+        held = [digest for digest, rows in zip(self.loaded.fingerprints, train.sizes, strict=False) if rows]
+        if len(set(held)) < len(held):
+            raise InputError(
+                "Two devices hold the same data, so each record would be released twice and epsilon would not "
+                "hold. Give each data set once."
+            )
+        test = self._given.test
+        if job.test in job.data or any(test is source for source in self._given.sources):
+            raise InputError(
+                "Scores on test data get no noise, so it cannot be the training data. Leave out test."
+            )
+        seen = set(RunFolder(job.init_from).summary().get("data_digest", []) if job.init_from else [])
+        if seen and seen & set(load(self._given.sources, job, schema=schema).fingerprints):
+            raise InputError(
+                f"The run in {job.init_from} learned from this data without noise, so epsilon would not hold. "
+                "Start from a run on public data, or from a private one."
+            )
+        if schema.task == "classify" and schema.kind != "tensor" and not schema.fitted:
+            counts = np.bincount(train.y[train.y >= 0], minlength=schema.outputs)
+            if counts.min() < _FEWEST_PRIVATE:
+                raise InputError(
+                    f"The class {schema.classes[counts.argmin()]!r} has {counts.min()} rows. Class names are stored "
+                    f"without noise, so each needs {_FEWEST_PRIVATE}, or its name could give a record away. Merge "
+                    "rare classes, as negative does, or remove their rows."
+                )
