@@ -65,8 +65,12 @@ def _rounded_quotient(g: Graph, out: Value, a: Any, b: Any, mode: str | None = "
 
 
 @lowers("remainder")
-def _remainder(g: Graph, out: Value, a: Any, b: Any) -> str:
-    return g("Sub", g.typed(a, out.dtype), g("Mul", _rounded_quotient(g, out, a, b), g.typed(b, out.dtype)))
+def _remainder(g: Graph, out: Value, a: Any, b: Any, mode: str = "floor") -> str:
+    whole = g("Mul", _rounded_quotient(g, out, a, b, mode), g.typed(b, out.dtype))
+    return g("Sub", g.typed(a, out.dtype), whole)
+
+
+lowers("fmod")(partial(_remainder, mode="trunc"))
 
 
 @lowers("pow")
@@ -88,7 +92,7 @@ for _names, _operator in _COMPARISONS.items():
 lowers("ne")(lambda g, out, a, b: g("Not", _compare("Equal", g, out, a, b)))
 
 
-@lowers("where.self")
+@lowers("where")
 def _where(g: Graph, out: Value, condition: Value, a: Any, b: Any) -> str:
     return g("Where", condition, g.typed(a, out.dtype), g.typed(b, out.dtype))
 

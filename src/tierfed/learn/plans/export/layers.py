@@ -121,6 +121,11 @@ def _one_hot(labels: Tensor, num_classes: int = -1) -> Tensor:
     ).long()
 
 
+def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
+    others = [axis for axis in range(direction.dim()) if axis != dim]
+    return direction * (length * direction.square().sum(others, keepdim=True).rsqrt())
+
+
 _RESTATED: dict[Any, Callable[..., Tensor]] = {
     functional.group_norm: _group_norm,
     functional.batch_norm: _batch_norm,
@@ -129,6 +134,7 @@ _RESTATED: dict[Any, Callable[..., Tensor]] = {
     functional.pad: _pad,
     torch._C._nn.pad: _pad,
     functional.one_hot: _one_hot,
+    torch._weight_norm: _weight_norm,
     **{
         f: partial(_separable, f)
         for f in (functional.avg_pool2d, functional.avg_pool3d, functional.interpolate)
