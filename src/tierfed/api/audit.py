@@ -1,0 +1,216 @@
+"""`tierfed.audit`: what a curious server could learn from a finished run's job. It only reads the run."""
+
+import os
+import sqlite3
+import tempfile
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from tierfed.core import runs
+from tierfed.core.errors import InputError
+from tierfed.core.job import Job
+from tierfed.core.runs import RunFolder
+from tierfed.core.survey import Survey
+from tierfed.data.fleet import Fleet, Shards
+from tierfed.data.load import Loaded, load
+from tierfed.data.schema import Schema
+from tierfed.learn.audit import membership
+from tierfed.learn.audit.inversion import Inapplicable
+from tierfed.learn.inference import TorchPredictor
+from tierfed.learn.models import build
+from tierfed.learn.network import Network
+from tierfed.learn.saved import SavedModel
+from tierfed.learn.scoring import Scorer
+from tierfed.learn.setting import seeded
+from tierfed.learn.sources import as_source, as_sources
+from tierfed.learn.step import Objective
+from tierfed.privacy.ledger import default_path
+from tierfed.report import audit as report
+from tierfed.simulate.audit import CuriousServer
+
+FORMAT = 1
+Location = str | os.PathLike[str]
+_CHANGED = "This is not the data that the run trained on, so an audit would mislead. Give the same data"
+
+
+def audit(
+    run: Location,
+    data: Any = None,
+    *,
+    model: Any = None,
+    test: Any = None,
+    loss: Callable[..., Any] | None = None,
+    out: Location | None = None,
+) -> dict[str, Any]:
+    """Try to rebuild rows from the job's updates, and to tell training rows from others by its model.
+
+    Give `data`, `model`, `test` and `loss` again if `train` was handed them; `data` and `test` also find
+    files that have moved. The result holds real rows. So does the page, written only if `out` names a file.
+    """
+    folder = RunFolder(run)
+    job, summary, saved = folder.job(), folder.summary(), SavedModel(folder.path)
+    if out is not None:
+        _check_out(Path(out))
+    with seeded(job.seed):
+        final, objective = Network(saved.module(model)), Objective(loss)
+        loaded = _load(job, summary, saved.schema, data, test)
+        schema, fleet = loaded.scaled(cast(Survey, None))  # The run's scales are known, so nothing is asked.
+        notes = _check_data(job, summary, loaded, fleet, TorchPredictor(final, objective))
+        start = _starting_model(job, saved, model)
+        if start is None:
+            notes.append("The run that this one started from is gone, so updates came from the final model.")
+        if ":" in job.method:
+            notes.append("Updates were made as for fedavg. What your own method adds to them was not tested.")
+        if job.personalize_epochs:
+            notes.append("The devices' personal models were not tested. They remember more.")
+        rebuilt = _reconstruction(job, summary, start or final, objective, schema, loaded, fleet, notes)
+        result = {
+            "format": FORMAT,
+            "run": str(folder.path),
+            "description": summary["description"],
+            "protection": report.protection(job),
+            "reconstruction": rebuilt,
+            "membership": _membership(job, summary, final, objective, fleet),
+            "notes": notes,
+            "caution": report.CAUTION,
+            "page": None if out is None else str(out),
+        }
+    if out is not None:
+        _write_privately(Path(out), report.render(result))
+    return result
+
+
+def _check_out(out: Path) -> None:
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir() or not out.parent.is_dir():
+        raise InputError(f"Cannot write the audit to {out}. Name an .html file in a folder that exists.")
+    if out.name == runs.REPORT and (out.parent / runs.JOB).exists():
+        raise InputError(f"{out} is a run's own report, which an audit never changes. Choose another out.")
+
+
+def _write_privately(path: Path, text: str) -> None:
+    """The file is its owner's alone from the first byte, whatever was there before."""
+    handle, scratch = tempfile.mkstemp(dir=path.parent, prefix=".audit-")
+    try:
+        with os.fdopen(handle, "w", encoding="utf-8") as file:
+            file.write(text)
+        Path(scratch).replace(path)
+    finally:
+        Path(scratch).unlink(missing_ok=True)
+
+
+def _load(job: Job, summary: dict[str, Any], schema: Schema, data: Any, test: Any) -> Loaded:
+    if data is None and not job.data:
+        raise InputError("This run's data was given in Python. Give it again: tierfed.audit(run, data=...).")
+    test = job.test if test is None else test
+    loaded = load(
+        as_sources(job.data if data is None else data),
+        job,
+        test=None if test is None else as_source(test),
+        private=job.unit is not None,
+        schema=schema,
+    )
+    if summary["scored_on"] == "test" and loaded.fleet.test is None:
+        raise InputError(
+            "This run's test data was given in Python. Give it again: tierfed.audit(..., test=...)."
+        )
+    if summary["scored_on"] != "test" and loaded.fleet.test is not None and schema.kind != "tensor":
+        raise InputError("This run had no test data, and giving some changes its split. Leave out test.")
+    if len(loaded.fleet.names) != summary["devices"]:
+        raise InputError(f"{_CHANGED}, for all {summary['devices']} devices.")
+    return loaded
+
+
+def _check_data(
+    job: Job, summary: dict[str, Any], loaded: Loaded, fleet: Fleet, predictor: TorchPredictor
+) -> list[str]:
+    """Refuse data that is not the run's. Returns a note if that could be checked only in part."""
+    if digest := summary.get("data_digest"):
+        if digest != [*loaded.fingerprints, loaded.arrangement]:
+            raise InputError(f"{_CHANGED}, in the same order.")
+        return []
+    # A digest would give away a private run's rows, so only the ledger knows them.
+    if job.unit and (charged := _charged(summary["privacy"]["noise_multiplier"])):
+        if not charged.issuperset(loaded.fingerprints):
+            raise InputError(f"{_CHANGED}, and set TIERFED_HOME as it was for the run.")
+        return []
+    scored = {"test": fleet.test, "holdout": fleet.holdout}.get(summary["scored_on"])
+    if scored is None or "loss" not in summary["metrics"] or job.method == "alone":
+        return ["Warning: nothing here records the run's data, so it was taken on trust."]
+    scorer = Scorer(predictor, None)
+    found = scorer.read(scorer.of_rows(scored, scored.rows)).metrics.get("loss", np.nan)
+    if not np.isclose(found, summary["metrics"]["loss"], rtol=1e-3, atol=1e-6):
+        raise InputError(f"{_CHANGED}, in the same order, and the same loss if the run had its own.")
+    return ["The held-out rows score as they did in the run. The training rows were taken on trust."]
+
+
+def _charged(noise: float) -> set[str]:
+    """The data sets that paid for uploads with this noise. `Ledger` would open the file for writing."""
+    address = f"{default_path().resolve().as_uri()}?mode=ro"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as ledger:
+        return {name for (name,) in ledger.execute("SELECT dataset FROM spent WHERE noise = ?", (noise,))}
+    return set()
+
+
+def _starting_model(job: Job, saved: SavedModel, model: Any) -> Network | None:
+    schema = saved.schema
+    module = build(
+        saved.card.architecture if model is None else model, schema.input_shape, schema.outputs, job.seed
+    )
+    if not job.init_from:
+        return Network(module)
+    earlier = RunFolder(job.init_from)
+    return Network(SavedModel(earlier.path).load_into(module)) if earlier.finished else None
+
+
+def _reconstruction(
+    job: Job,
+    summary: dict[str, Any],
+    network: Network,
+    objective: Objective,
+    schema: Schema,
+    loaded: Loaded,
+    fleet: Fleet,
+    notes: list[str],
+) -> dict[str, Any]:
+    if not job.federated:
+        return {"skipped": f"the method {job.method} sends no updates to a server"}
+    noise = summary["privacy"]["noise_multiplier"] if job.unit else None
+    raw = loaded.fleet.train
+    show = report.Examples(schema, raw.x, raw.y)
+    try:
+        outside = fleet.holdout or fleet.test
+        server = CuriousServer(
+            job, network, objective, fleet.train, outside, classes=len(schema.classes), noise=noise
+        )
+        scenes = [server.study(scene, show) for scene in server.scenes()]
+    except Inapplicable as reason:
+        return {"skipped": str(reason)}
+    notes += server.notes
+    return {"skipped": None, "shown_as": show.kind, "scenes": scenes}
+
+
+def _membership(
+    job: Job, summary: dict[str, Any], network: Network, objective: Objective, fleet: Fleet
+) -> dict[str, Any]:
+    members, others = fleet.train, fleet.holdout or fleet.test
+    if others is None:
+        return {"skipped": "the run has no held-out rows to compare with. Train with a holdout or test data"}
+    if job.method == "alone":  # The run's model is that of the device with the most rows.
+        device = int(members.sizes.argmax())
+        members = _only(members, device)
+        others = _only(others, device) if fleet.holdout else others
+    found = membership.examine(network, objective, members, others, np.random.default_rng(job.seed))
+    if found is None:
+        return {"skipped": f"it needs {membership.FEWEST_ROWS} held-out rows of the classes in training"}
+    spent, rate = summary["privacy"], found["false_positive_rate"]
+    limits = membership.limits(spent["epsilon"], spent["delta"], spent["unit"], rate) if spent else None
+    return {"skipped": None, "against": "holdout" if fleet.holdout else "test", "ceiling": limits} | found
+
+
+def _only(shards: Shards, device: int) -> Shards:
+    return replace(shards, rows=shards.of(device)).pooled()
