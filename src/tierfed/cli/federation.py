@@ -1,0 +1,134 @@
+"""Commands that make and run a federation."""
+
+import contextlib
+import importlib
+import importlib.util
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from tierfed.core.errors import InputError
+from tierfed.report.wording import printable
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+FEDERATION = click.option(
+    "--federation",
+    metavar="DIR",
+    default="federation",
+    envvar="TIERFED_FEDERATION",
+    show_default=True,
+    help="The folder that `tierfed init` made. An operator needs only a copy of its `operator` folder.",
+)
+_ADDRESS = click.option(
+    "--address", metavar="URL", help="What others dial, such as https://fl.example.org:8443."
+)
+
+
+def _listening(usual: int) -> Callable[[Any], Any]:
+    host = click.option(
+        "--host", default="127.0.0.1", show_default=True, help="0.0.0.0 serves other machines."
+    )
+    port = click.option(
+        "--port",
+        type=click.IntRange(0, 65535),
+        help=f"By default the last one used, or that of the address, or {usual}. 0 takes a free one.",
+    )
+    return lambda command: host(port(_ADDRESS(command)))
+
+
+def _extensions(name: str) -> list[Any]:
+    """What `tierfed.deploy.jobs` adds to a server: one extension, or several."""
+    module = "tierfed.deploy.jobs"
+    found = getattr(importlib.import_module(module), name, []) if importlib.util.find_spec(module) else []
+    return list(found) if isinstance(found, list | tuple) else [found]
+
+
+def _serve(server: Any, what: str) -> None:
+    with contextlib.suppress(KeyboardInterrupt):
+        server.run(lambda: click.echo(f"{printable(what)} is listening at {server.address}"))
+
+
+@click.command()
+@click.argument("folder", metavar="[DIR]", default="federation")
+@_ADDRESS
+@click.option(
+    "--new-operator", is_flag=True, help="In an existing federation, replace a lost or stolen operator's key."
+)
+def init(folder: str, address: str | None, new_operator: bool) -> None:
+    """Make a federation: its root key, the cloud's certificate and an operator's keys."""
+    from tierfed.deploy.members import founding
+
+    if new_operator:
+        if address:
+            raise InputError("To change the address of a federation, run `tierfed cloud --address URL`.")
+        founding.replace_operator(folder)
+        click.echo(f"Revoked the operator's key, and put a new one in {printable(folder)}/operator.")
+        return
+    founding.init(folder, address)
+    click.echo(f"Made a federation in {printable(folder)}. Keep it private, and back it up.")
+    click.echo("Start it with `tierfed cloud`, and get a code for each device with `tierfed invite`.")
+
+
+@click.command()
+@click.option("--edge", is_flag=True, help="Invite an edge, not a device.")
+@click.option("--name", help="What to call it. With --count, NAME-1, NAME-2 and so on.")
+@click.option("--count", type=int, default=1, help="How many codes to print, one a line.")
+@click.option("--expires", metavar="TIME", default="24h", show_default=True, help="Such as 30m, 12h or 7d.")
+@FEDERATION
+def invite(edge: bool, name: str | None, count: int, expires: str, federation: str) -> None:
+    """Print a code that lets one device or edge join."""
+    from tierfed.deploy.members.operator import Operator
+
+    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhd])", expires)):
+        raise InputError(f"--expires {expires!r} is not a length of time. Write it as 30m, 12h or 7d.")
+    with Operator(federation) as operator:
+        codes = operator.invite(edge=edge, name=name, count=count, expires=float(match[1]) * _UNITS[match[2]])
+    click.echo("\n".join(codes))
+    command = "tierfed edge CODE" if edge else "tierfed device CODE DATA"
+    click.echo(f"A code works once, within {expires}. Send it privately. The site runs: {command}", err=True)
+
+
+@click.command()
+@click.argument("name")
+@FEDERATION
+def revoke(name: str, federation: str) -> None:
+    """Shut out a device or an edge, or withdraw its invitation."""
+    from tierfed.deploy.members.operator import Operator
+
+    with Operator(federation) as operator:
+        operator.revoke(name)
+    click.echo(f"Revoked {name}.")
+
+
+@click.command()
+@_listening(8443)
+@FEDERATION
+def cloud(federation: str, **where: Any) -> None:
+    """Run the cloud. It also serves as an edge."""
+    from tierfed.deploy.members.serving import cloud_server
+
+    server = cloud_server(
+        federation, extensions=_extensions("CLOUD"), edge_extensions=_extensions("EDGE"), **where
+    )
+    _serve(server, "The cloud")
+
+
+@click.command()
+@click.argument("code", required=False, envvar="TIERFED_CODE")
+@_listening(8444)
+@click.option("--position", metavar="LAT,LON", help="Where it is, so that nearby devices come to it.")
+@click.option(
+    "--home", metavar="DIR", help="Where it keeps its key and state. By default, named after the code."
+)
+def edge(code: str | None, home: str | None, **where: Any) -> None:
+    """Run an edge, with a code from `tierfed invite --edge`. The same command starts it again."""
+    from tierfed.deploy.members.serving import edge_server
+
+    server = edge_server(home, code, extensions=_extensions("EDGE"), **where)
+    _serve(server, f"Edge {server.name}")
+
+
+COMMANDS = [init, invite, revoke, cloud, edge]

@@ -1,0 +1,1 @@
+"""Drivers for the field: HTTPS servers, their stores and the device agent."""

@@ -1,0 +1,1 @@
+"""The parties of a federation: the cloud, edges, devices and operators."""

@@ -1,0 +1,60 @@
+"""What the cloud and an edge have in common. Handlers get one of them as their first argument."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+from tierfed.deploy.members.audit import Audit, entry
+from tierfed.deploy.net.errors import Revoked, Unavailable
+from tierfed.deploy.net.limits import Buckets
+from tierfed.deploy.net.routes import Caller
+from tierfed.deploy.net.store import Store
+from tierfed.deploy.trust.keyring import Keyring
+
+T = TypeVar("T")
+
+
+class Node:
+    def __init__(self, keyring: Keyring, store: Store, address: str) -> None:
+        self.keyring, self.store, self.address = keyring, store, address
+        self.id, self.name, self.folder = keyring.id, keyring.name, keyring.folder
+        self.identity, self.root = keyring.key, keyring.root
+        self.log = Audit(store)
+        self._kept: dict[Any, Any] = {}
+        self._refusals = Buckets(rate=1, burst=50)
+
+    @property
+    def revoked(self) -> frozenset[int]:
+        raise NotImplementedError
+
+    def keep(self, factory: Callable[[Self], T]) -> T:
+        """This server's one `factory(self)`: a place for caches and waiters, which a crash may lose."""
+        if factory not in self._kept:
+            self._kept[factory] = factory(self)
+        kept: T = self._kept[factory]
+        return kept
+
+    def audit(self, event: str, who: str, detail: str = "") -> None:
+        """Add to the audit log, as part of the open transaction if there is one."""
+        self.log.add([entry(event, who, detail)], self.name)
+        self.noted()
+
+    def noted(self) -> None:
+        """Called when the audit log has grown."""
+
+    def refused(self, who: str, reason: str) -> None:
+        if self._refusals.take(None, time.monotonic()):  # Strangers must not be able to keep the disk busy.
+            with contextlib.suppress(Unavailable):
+                self.log.add([entry("refused", who, reason)], self.name, flush=False)
+                self.noted()
+
+    def check_revoked(self, caller: Caller) -> None:
+        revoked = self.revoked
+        if caller.id in revoked:
+            raise Revoked(f"{caller.name!r} has been revoked. Ask an operator for a new invitation.")
+        if caller.via in revoked:
+            raise Revoked(f"Edge {caller.via} has been revoked.")
+
+    def check_caller(self, caller: Caller) -> None:
+        self.check_revoked(caller)

@@ -1,0 +1,1 @@
+"""Signed HTTPS: routes, servers, clients and the store."""

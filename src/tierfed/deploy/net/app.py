@@ -1,0 +1,190 @@
+"""The ASGI application: finds the route, passes the gate, reads a bounded body and calls the handler."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import time
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+
+from starlette.responses import Response
+from starlette.routing import compile_path
+from starlette.types import Receive, Scope, Send
+
+from tierfed.core.errors import InputError
+from tierfed.deploy.net import errors
+from tierfed.deploy.net.dialling import CLOCK_HEADER, Dialler
+from tierfed.deploy.net.gate import Gate, Host, check_role
+from tierfed.deploy.net.openapi import describe
+from tierfed.deploy.net.routes import Call, Caller, Extension, Route, to_bytes
+from tierfed.privacy.wire import Refused
+
+MAX_TARGET = 4096
+_LARGE = 2**18
+_LARGE_AT_ONCE = 32  # Further large bodies wait in their senders' sockets, so memory stays flat.
+_SILENCE = 30
+
+_LOG = logging.getLogger("tierfed.server")
+
+
+def _as_http(error: Exception) -> errors.HttpError:
+    if isinstance(error, errors.Unauthenticated | errors.Revoked | errors.CutOff) and error.received:
+        # That is about this server's standing with another, which its caller must not take for its own.
+        return errors.Unavailable(f"Another server refused this one. {error}")
+    if isinstance(error, errors.HttpError):
+        return error
+    if isinstance(error, InputError):
+        return errors.BadRequest(str(error))
+    if isinstance(error, Refused):
+        return errors.Rejected(str(error))
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return errors.DiskFull("The server's disk is full. Free some space, and work goes on.")
+    _LOG.error("A request failed.", exc_info=error)
+    return errors.HttpError("The server failed. Its log says why.")
+
+
+class App:
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+        self._routes: dict[tuple[str, str], tuple[Any, dict[str, Any], Route, Host]] = {}
+        self._large = asyncio.Semaphore(_LARGE_AT_ONCE)
+
+    def mount(self, host: Host, extensions: Iterable[Extension[Any]]) -> None:
+        for route in (route for extension in extensions for route in extension.routes):
+            pattern, plain, convertors = compile_path(route.path)
+            if (route.method, plain) in self._routes:
+                raise TypeError(f"{route.method} {route.path} is defined twice, perhaps for cloud and edge.")
+            self._routes[route.method, plain] = (pattern, convertors, route, host)
+
+    def openapi(self) -> dict[str, Any]:
+        return describe(route for _, _, route, _ in self._routes.values())
+
+    def _find(self, method: str, target: str) -> tuple[Route, Host, dict[str, Any]]:
+        if len(target) > MAX_TARGET:
+            raise errors.TooLarge(f"A path and its query take at most {MAX_TARGET:,} bytes.")
+        path = unquote(target.partition("?")[0])
+        for pattern, convertors, route, host in self._routes.values():
+            if route.method == method and (found := pattern.fullmatch(path)):
+                params = {name: convertors[name].convert(text) for name, text in found.groupdict().items()}
+                if all(value < 2**63 for value in params.values() if isinstance(value, int)):
+                    return route, host, params
+        raise errors.NotFound("This server has no such route. GET /openapi.json lists them.")
+
+    async def _handle(self, route: Route, host: Host, call: Call) -> Any:
+        result = await route.handler(host, call)
+        if call.sender:  # It may have been revoked during a long poll.
+            host.check_revoked(call.sender)
+        return result
+
+    async def call(self, caller: Caller, method: str, target: str, body: bytes) -> bytes:
+        """A request from this very process. It fails as the same request would over the network."""
+        try:
+            route, host, params = self._find(method, target)
+            check_role(route, caller)
+            _check_size(len(body), route)
+            await host.refresh()
+            host.check_caller(caller)
+            return to_bytes(await self._handle(route, host, _call(caller, method, target, params, body)))
+        except Exception as error:
+            raise _as_http(error) from None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        try:
+            result = await self._serve(scope, receive)
+            is_json = not (result is None or isinstance(result, bytes | bytearray | memoryview))
+            media_type = "application/json" if is_json else "application/octet-stream"
+            response = Response(to_bytes(result), media_type=media_type)
+        except asyncio.CancelledError:  # The server is stopping, and has closed the connection.
+            response = Response(status_code=503)
+        except Exception as cause:
+            error = _as_http(cause)
+            clock = {CLOCK_HEADER: f"{self._gate.replays.epoch.hex()} {int(time.time())}"}
+            response = Response(errors.encode(error), error.status, clock, "application/json")
+        await response(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive) -> Any:
+        query, method = scope["query_string"], scope["method"]
+        raw = scope["raw_path"] + b"?" + query if query else scope["raw_path"]
+        address = (scope.get("client") or ("",))[0]
+        if (method, raw) == ("GET", b"/openapi.json"):
+            self._gate.admit_stranger(address)
+            return self.openapi()
+        target = raw.decode("latin-1")
+        route, host, params = self._find(method, target)
+        headers = dict(scope["headers"])
+        if b"transfer-encoding" in headers:
+            raise errors.BadRequest("A request must state its Content-Length.")
+        size = int(headers.get(b"content-length", 0))
+        _check_size(size, route)
+        if not route.roles:
+            self._gate.admit_stranger(address)
+            body = await self._read(receive, size)
+            return await self._handle(route, host, _call(None, method, target, params, body, address))
+        try:
+            caller, stamp = await self._gate.admit(host, route, headers.get(b"authorization", b""), raw)
+            body = await self._read(receive, size)
+            try:
+                stamp.check_body(body)
+            except Refused as error:
+                raise errors.Unauthenticated(str(error)) from None
+        except (errors.OutOfStep, errors.NoSession, errors.Lapsed):
+            raise  # Honest members meet these, and recover by themselves.
+        except (errors.Unauthenticated, errors.Forbidden) as error:
+            host.refused(address, str(error))
+            raise
+        return await self._handle(route, host, _call(caller, method, target, params, body, address))
+
+    async def _read(self, receive: Receive, size: int) -> bytes:
+        if not size:
+            return b""
+        chunks, left = [], size
+        with contextlib.suppress(TimeoutError):
+            async with self._large if size > _LARGE else contextlib.nullcontext():
+                # The whole must come at 8 kB a second or more, so that a trickle cannot hold a place.
+                deadline = time.monotonic() + _SILENCE + size / 2**13
+                while left > 0:
+                    async with asyncio.timeout(min(_SILENCE, deadline - time.monotonic())):
+                        message = await receive()
+                    chunks.append(message.get("body", b""))
+                    left -= len(chunks[-1])
+                    if not message.get("more_body"):
+                        break
+        if left:
+            raise errors.Unavailable("The request's body was cut short.")
+        return b"".join(chunks)
+
+
+def _check_size(size: int, route: Route) -> None:
+    if size > route.limit:
+        raise errors.TooLarge(f"The body has {size:,} bytes, and this route takes at most {route.limit:,}.")
+
+
+def _call(
+    caller: Caller | None, method: str, target: str, params: dict[str, Any], body: bytes, address: str = ""
+) -> Call:
+    query = target.partition("?")[2]
+    return Call(caller, method, target, params, dict(parse_qsl(query)) if query else {}, body, address)
+
+
+class LocalLink:
+    """A `Link` to the routes of this process, as from the cloud's own edge to the cloud."""
+
+    def __init__(self, app: App, caller: Caller) -> None:
+        self._app, self._caller = app, caller
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        timeout: float = 30,
+        *,
+        patience: float = 0,
+        on_behalf: Caller | None = None,
+    ) -> bytes:
+        caller = on_behalf._replace(via=self._caller.id) if on_behalf else self._caller
+        return await self._app.call(caller, method, Dialler.target(path), to_bytes(body))

@@ -1,0 +1,94 @@
+"""The blocking client, for devices and operators. Threads may share one. It never uses a proxy."""
+
+import time
+from http.client import HTTPException
+from typing import Any
+from urllib.parse import urlsplit
+
+from urllib3 import HTTPSConnectionPool
+from urllib3.connection import HTTPSConnection
+from urllib3.exceptions import HTTPError
+
+from tierfed.deploy.net.dialling import CONNECT_TIMEOUT, MAX_REPLY, Dialler, Retries
+from tierfed.deploy.net.errors import OutOfStep, TooLarge, Unavailable, WrongRoot
+from tierfed.deploy.net.routes import to_bytes
+from tierfed.deploy.trust.keyring import Keyring
+from tierfed.deploy.trust.tls import client_context, server_name
+
+
+class _Connection(HTTPSConnection):
+    def connect(self) -> None:
+        # urllib3 would also send the body under its connect timeout, which is too short for a slow link.
+        wanted = self.timeout
+        self.timeout = min(wanted, CONNECT_TIMEOUT) if isinstance(wanted, int | float) else CONNECT_TIMEOUT
+        try:
+            super().connect()
+        finally:
+            self.timeout = wanted
+
+
+class _Pool(HTTPSConnectionPool):
+    ConnectionCls = _Connection
+
+
+class Client(Dialler):
+    def __init__(
+        self, address: str, recipient: int, keys: Keyring | bytes, *, max_reply: int = MAX_REPLY
+    ) -> None:
+        """`keys` is the caller's keyring, or just the root's public key for unsigned requests."""
+        super().__init__(address, recipient, None if isinstance(keys, bytes) else keys)
+        url = urlsplit(address)
+        self._max_reply = max_reply
+        self._pool = _Pool(
+            url.hostname or "",
+            url.port,
+            maxsize=8,
+            retries=False,
+            ssl_context=client_context(keys if isinstance(keys, bytes) else keys.root.public_bytes_raw()),
+            server_hostname=server_name(recipient),
+        )
+
+    def request(
+        self, method: str, path: str, body: Any = None, timeout: float = 30, *, patience: float = 30
+    ) -> bytes:
+        """The reply's body. `timeout` bounds a silence, and `patience` the retries after a first failure.
+
+        A request whose reply was lost is sent again, so its handler must bear repeats.
+        """
+        target, data, retries = self.target(path), to_bytes(body), Retries(patience)
+        while True:
+            try:
+                try:
+                    return self._send(method, target, data, timeout)
+                except OutOfStep:
+                    return self._send(method, target, data, timeout)
+            except WrongRoot:
+                raise
+            except (Unavailable, OutOfStep) as error:
+                time.sleep(retries.pause(error))
+
+    def _send(self, method: str, target: str, body: bytes, timeout: float) -> bytes:
+        try:
+            reply = self._pool.urlopen(
+                method,
+                target,
+                body or None,
+                self.headers(method, target, body),
+                redirect=False,
+                assert_same_host=False,
+                timeout=timeout,
+                preload_content=False,
+                decode_content=False,
+            )
+            if reply.length_remaining is None or reply.length_remaining > self._max_reply:
+                reply.close()
+                raise TooLarge(f"The reply from {self.address} is not within {self._max_reply:,} bytes.")
+            data = reply.read()
+            reply.release_conn()
+        except (HTTPError, HTTPException, OSError) as error:
+            inner = (cause for cause in (*error.args, error.__cause__) if isinstance(cause, OSError))
+            raise self._unreachable(next(inner, error)) from error
+        return self._result(reply.status, reply.headers, data)
+
+    def close(self) -> None:
+        self._pool.close()
