@@ -180,7 +180,7 @@ def test_changed_data_is_refused_and_moved_data_is_not(tmp_path):
     run = table_run(tmp_path)
     moved = (tmp_path / "rows.csv").rename(tmp_path / "moved.csv")
     assert audit(run, moved)["membership"]["rows"] > 40
-    patients(seed=1).write_csv(moved)
+    patients().with_columns(pl.col("c0").replace(patients()["c0"][7], 9.0)).write_csv(moved)
     with pytest.raises(tierfed.InputError, match="not the data"):
         audit(run, moved)
 
@@ -207,6 +207,15 @@ def test_what_was_given_in_python_is_asked_for_again(tmp_path):
     assert torch.equal(state, torch.get_rng_state())
     assert views(result)["unprotected"]["technique"] == "gradient matching"
     assert "no held-out rows" in result["membership"]["skipped"]
+
+
+def test_a_forgotten_loss_is_noticed(tmp_path):
+    data, loss = pairs(), nn.MultiMarginLoss()
+    tierfed.train(data, loss=loss, out=tmp_path / "run", rounds=1, lr=0.1, holdout=0.3)
+    assert "Give the same loss" in audit(tmp_path / "run", data)["notes"][0]
+    result = audit(tmp_path / "run", data, loss=loss)
+    assert not result["notes"]
+    assert views(result)["unprotected"]["verdict"] == "recovered"
 
 
 def test_it_says_why_tokens_cannot_be_rebuilt(tmp_path):

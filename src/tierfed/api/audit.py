@@ -60,7 +60,9 @@ def audit(
         final, objective = Network(saved.module(model)), Objective(loss)
         loaded = _load(job, summary, saved.schema, data, test)
         schema, fleet = loaded.scaled(cast(Survey, None))  # The run's scales are known, so nothing is asked.
-        notes = _check_data(job, summary, loaded, fleet, TorchPredictor(final, objective))
+        notes = _check_data(job, summary, loaded) + _check_loss(
+            job, summary, fleet, TorchPredictor(final, objective)
+        )
         start = _starting_model(job, saved, model)
         if start is None:
             notes.append("The run that this one started from is gone, so updates came from the final model.")
@@ -125,10 +127,8 @@ def _load(job: Job, summary: dict[str, Any], schema: Schema, data: Any, test: An
     return loaded
 
 
-def _check_data(
-    job: Job, summary: dict[str, Any], loaded: Loaded, fleet: Fleet, predictor: TorchPredictor
-) -> list[str]:
-    """Refuse data that is not the run's. Returns a note if that could be checked only in part."""
+def _check_data(job: Job, summary: dict[str, Any], loaded: Loaded) -> list[str]:
+    """Refuse data that is not the run's, or warn if nothing can tell."""
     if digest := summary.get("data_digest"):
         if digest != [*loaded.fingerprints, loaded.arrangement]:
             raise InputError(f"{_CHANGED}, in the same order.")
@@ -138,14 +138,22 @@ def _check_data(
         if not charged.issuperset(loaded.fingerprints):
             raise InputError(f"{_CHANGED}, and set TIERFED_HOME as it was for the run.")
         return []
-    scored = {"test": fleet.test, "holdout": fleet.holdout}.get(summary["scored_on"])
-    if scored is None or "loss" not in summary["metrics"] or job.method == "alone":
-        return ["Warning: nothing here records the run's data, so it was taken on trust."]
+    return ["Warning: neither the run nor the ledger here records its data, so that was taken on trust."]
+
+
+def _check_loss(job: Job, summary: dict[str, Any], fleet: Fleet, predictor: TorchPredictor) -> list[str]:
+    """A run does not store a loss or a model's code, but it stores what they scored."""
+    scored, stored = fleet.test or fleet.holdout, summary["metrics"].get("loss")
+    if scored is None or stored is None or job.method == "alone":
+        return []
     scorer = Scorer(predictor, None)
     found = scorer.read(scorer.of_rows(scored, scored.rows)).metrics.get("loss", np.nan)
-    if not np.isclose(found, summary["metrics"]["loss"], rtol=1e-3, atol=1e-6):
-        raise InputError(f"{_CHANGED}, in the same order, and the same loss if the run had its own.")
-    return ["The held-out rows score as they did in the run. The training rows were taken on trust."]
+    if np.isnan(found) or np.isclose(found, stored, rtol=1e-2, atol=1e-5):
+        return []
+    return [
+        f"Warning: the model's loss is {found:.4g} here, and was {stored:.4g} in the run, so this audit may "
+        "mislead. Give the same loss, model and test data as to train."
+    ]
 
 
 def _charged(noise: float) -> set[str]:

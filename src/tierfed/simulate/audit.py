@@ -20,9 +20,8 @@ from tierfed.learn.setting import Setting
 from tierfed.learn.step import Objective
 from tierfed.privacy.accounting import shared_noise
 from tierfed.privacy.masks import threshold
-from tierfed.privacy.masks.messages import MAX_GROUP
 from tierfed.privacy.noise import clip_rows, noised
-from tierfed.protocol.groups import form_groups
+from tierfed.protocol.questions import groups_for
 
 FEWEST_ROWS = 16
 _FEW = 4
@@ -65,13 +64,7 @@ def smallest_group(job: Job, train: Shards) -> Ids:
     cohort = devices[np.argsort(by_rows[devices], kind="stable")][: job.buffer_size or job.devices_per_round]
     if job.protection == "plain":
         return cohort[: np.count_nonzero(train.sizes)]
-    most = job.group_size or (job.min_group if job.robust_over == "groups" else MAX_GROUP)
-    groups = form_groups(
-        cohort,
-        cohort * job.edges // len(train),
-        min_group=job.min_group,
-        max_group=most if job.protection == "masked" else None,
-    )
+    groups = groups_for(job, cohort, cohort * job.edges // len(train), statistics=False)
     group = min((g.devices for g in groups), key=lambda own: (not train.sizes[own].any(), len(own)))
     return group[np.argsort(by_rows[group], kind="stable")]
 
