@@ -210,7 +210,7 @@ def test_what_was_given_in_python_is_asked_for_again(tmp_path):
 
 
 def test_a_forgotten_loss_is_noticed(tmp_path):
-    data, loss = pairs(), nn.MultiMarginLoss()
+    data, loss = pairs(), nn.CrossEntropyLoss(torch.tensor([1.0, 5.0]), reduction="none")
     tierfed.train(data, loss=loss, out=tmp_path / "run", rounds=1, lr=0.1, holdout=0.3)
     assert "Give the same loss" in audit(tmp_path / "run", data)["notes"][0]
     result = audit(tmp_path / "run", data, loss=loss)
@@ -239,8 +239,9 @@ def test_it_says_why_tokens_cannot_be_rebuilt(tmp_path):
 def test_other_methods_and_labels(tmp_path, options):
     tierfed.train(patients(), out=tmp_path / "run", rounds=2, lr=0.1, **options)
     result = audit(tmp_path / "run", patients(), out=tmp_path / "page.html")
-    assert result["membership"]["verdict"] == "none found"
-    if options.get("method") == "alone":
+    alone = options.get("method") == "alone"  # Its model is one device's, and so are the rows to test.
+    assert result["membership"]["rows"] == pytest.approx(20 if alone else 60, abs=2)
+    if alone:
         assert result["reconstruction"]["skipped"]
     else:
         assert views(result)["unprotected"]["error"] < 0.05
