@@ -28,6 +28,9 @@ class Node:
     def revoked(self) -> frozenset[int]:
         raise NotImplementedError
 
+    async def refresh(self) -> None:
+        raise NotImplementedError
+
     def keep(self, factory: Callable[[Self], T]) -> T:
         """This server's one `factory(self)`: a place for caches and waiters, which a crash may lose."""
         if factory not in self._kept:

@@ -110,7 +110,7 @@ class Store:
             finally:
                 self._writing = False
 
-    def read(self, query: sa.Executable, parameters: dict[str, Any] | None = None) -> list[sa.Row[Any]]:
+    def read(self, query: sa.Executable, parameters: dict[str, Any] | None = None) -> list[Any]:
         with self._translated():
             return list(self._db.execute(query, parameters))
 
