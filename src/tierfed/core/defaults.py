@@ -3,9 +3,16 @@
 import math
 from dataclasses import dataclass
 
+from tierfed.core.combinations import refusals
 from tierfed.core.job import Job
 
-FEW_ROWS = 1_500
+_VALIDATION = 0.1
+_VALIDATED_ROWS = (100, 100_000)  # Fewer leave too few to judge by. More get too few epochs to overfit.
+_TABLE_ROUNDS, _TABLE_EPOCHS = 100, 150
+_IMAGE_ROUNDS, _IMAGE_TURNS = 20, 30
+_PRIVATE_STEPS, _PRIVATE_RATE = 160, 1 / 16
+# How much privacy noise a weight may gather over a whole run. A table's model has few weights, so it bears more.
+_BEARABLE = {"images": 0.07, "rows": 0.3}
 
 
 @dataclass(frozen=True)
@@ -21,16 +28,67 @@ class Census:
 
 def before_reading(job: Job) -> Job:
     job = job.filled(keep="best") if job.patience else job
-    job = job.filled(validation=0.1) if job.keep == "best" or job.patience else job
+    if job.keep == "best" or job.patience or (job.keep == "auto" and _can_validate(job)):
+        job = job.filled(validation=_VALIDATION)
     return job.filled(privacy_unit="record", delta=1e-5) if job.epsilon else job
+
+
+def settle(job: Job, census: Census, *, own_loss: bool = False) -> Job:
+    """The job with every choice made. Settling a settled job changes nothing."""
+    job = job.model_copy(update={"model": _model(job, census)})
+    if job.lr or job.optimizer:  # The user is in charge of the optimiser, and gets nothing unasked.
+        job = job.filled(optimizer="sgd", momentum=0.0, weight_decay=0.0, schedule="constant")
+        job = job.filled(edge_rounds=1, validation=0.0)
+        job = job if _adaptive(job) else job.filled(server_momentum=0.0)
+    if job.method == "scaffold":
+        job = job.filled(optimizer="sgd", momentum=0.0)
+    if job.momentum:
+        job = job.filled(optimizer="sgd")
+    if job.method == "fedbuff":
+        training, fewest = _cohort(job, census), 1 if job.protection == "plain" else job.min_group
+        job = job.filled(buffer_size=min(max(training // 2, fewest), training))
+
+    if job.unit == "record":
+        job = _for_private_records(job, census)
+    elif job.unit == "device":
+        job = _for_private_devices(job, census)
+    elif census.kind == "tensor" and ":" in job.model:
+        job = job.filled(rounds=20, local_epochs=1.0, batch_size=32)
+    else:
+        job = _for_images(job, census) if _images(job, census) else _for_rows(job, census)
+
+    job = job.filled(optimizer="adam", momentum=0.0, weight_decay=0.0, schedule="cosine", edge_rounds=1)
+    job = job.filled(validation=0.0, keep="auto" if job.validation and _can_validate(job) else "last")
+    # With two classes a site's own rate of each is often real knowledge, which the correction would remove.
+    skewed = (
+        len(census.classes) > 2 and census.kind != "tensor" and job.federated and not (own_loss or job.unit)
+    )
+    return job.filled(lr=0.001 if job.optimizer == "adam" else 0.05, skew_correction=skewed)
 
 
 def _clamp(value: float, low: float, high: float) -> float:
     return min(max(value, low), high)
 
 
-def _power_of_two(value: float, low: int, high: int) -> int:
-    return int(2 ** round(math.log2(_clamp(value, low, high))))
+def _short(value: float) -> float:
+    """Two digits, so that the job file is easy to read."""
+    return float(f"{value:.2g}")
+
+
+def _can_validate(job: Job) -> bool:
+    return not job.unit and job.method != "alone"
+
+
+def _adaptive(job: Job) -> bool:
+    return job.method in ("fedadam", "fedyogi")
+
+
+def _cohort(job: Job, census: Census) -> int:
+    return min(job.devices_per_round or census.devices, census.devices)
+
+
+def _images(job: Job, census: Census) -> bool:
+    return job.model == "cnn" or (":" in job.model and len(census.input_shape) == 3)
 
 
 def _model(job: Job, census: Census) -> str:
@@ -42,68 +100,98 @@ def _model(job: Job, census: Census) -> str:
     return "cnn1d" if len(shape) == 2 else "mlp"
 
 
-def settle(job: Job, census: Census, *, own_loss: bool = False) -> Job:
-    """The job with every choice made. Settling a settled job changes nothing."""
-    job = job.model_copy(update={"model": _model(job, census)})
-    if job.lr or job.optimizer:  # The user is in charge of the optimiser, and gets nothing unasked.
-        job = job.filled(optimizer="sgd", momentum=0.0, weight_decay=0.0, schedule="constant")
-        job = job if job.method in ("fedadam", "fedyogi") else job.filled(server_momentum=0.0)
-    if job.momentum or job.method == "scaffold":
-        job = job.filled(optimizer="sgd")
-    if job.method == "fedbuff":
-        training = min(job.devices_per_round or census.devices, census.devices)
-        job = job.filled(
-            buffer_size=min(max(training // 2, job.min_group if job.protection != "plain" else 1), training)
-        )
-
-    if job.unit == "record":
-        job = _for_private_records(job, census)
-    elif job.unit == "device":
-        job = _for_private_devices(job, census)
-    elif census.kind == "tensor" and ":" in job.model:
-        job = job.filled(rounds=20, local_epochs=1.0, batch_size=32)
-    else:
-        job = _for_images(job, census) if len(census.input_shape) == 3 else _for_tables(job, census)
-
-    job = job.filled(optimizer="adam", momentum=0.0, weight_decay=0.0, schedule="cosine", edge_rounds=1)
-    job = job.filled(keep="last", validation=0.0)
-    skewed = (
-        len(census.classes) > 2 and census.kind != "tensor" and job.federated and not (own_loss or job.unit)
-    )
-    return job.filled(lr=0.001 if job.optimizer == "adam" else 0.05, skew_correction=skewed)
-
-
-def _adam_rate(job: Job, rate: float) -> Job:
-    """Built-in models take a larger step than an unknown one, which may be deep or pretrained."""
-    if job.optimizer == "sgd":
-        return job.filled(lr=0.1 if job.schedule != "constant" else 0.05)
-    return job if ":" in job.model else job.filled(lr=rate)
-
-
-def _for_tables(job: Job, census: Census) -> Job:
+def _spread_out(job: Job, census: Census, rounds: int, epochs: float) -> Job:
+    """Share `epochs` among the turns. A round of fedbuff holds only some devices' updates, and damps them."""
     assert census.rows
-    rows = census.rows
-    job = job.filled(batch_size=_power_of_two(rows / census.devices / 40, 16, 1024), rounds=50)
+    stretch = 1.5 * _cohort(job, census) / (job.buffer_size or 1) if job.method == "fedbuff" else 1
+    job = job.filled(rounds=round(rounds * min(stretch, 10)))
     assert job.rounds
-    epochs = _clamp(5e6 / rows, 2, 150)
-    job = job.filled(local_epochs=round(_clamp(epochs / job.rounds / (job.edge_rounds or 1), 0.02, 5), 2))
-    return _adam_rate(job, 0.01)
+    turns = job.rounds * (job.edge_rounds or 1) / min(stretch, 10)
+    return job.filled(local_epochs=_short(_clamp(epochs / turns, 0.02, 5)))
+
+
+def _for_rows(job: Job, census: Census) -> Job:
+    assert census.rows
+    rows, width = census.rows, math.prod(census.input_shape)
+    batch = 2 ** round(math.log2(_clamp(rows / census.devices / 40, 16, 512)))
+    affordable = 6e7 / width if job.model == "cnn1d" else 5e8 / (width + 100)  # Rows, in ten seconds or so.
+    job = _spread_out(job, census, _TABLE_ROUNDS, _clamp(affordable / rows, 3, _TABLE_EPOCHS))
+    job = job.filled(batch_size=batch)
+    if _can_validate(job) and job.keep != "last" and _VALIDATED_ROWS[0] <= rows <= _VALIDATED_ROWS[1]:
+        job = job.filled(validation=_VALIDATION)
+    if ":" in job.model:
+        return job
+
+    # Adam rescales each device's gradient in its own way, so where sites differ their mean heads for the wrong
+    # model. But only Adam is safe on numbers of unknown scale.
+    job = job.filled(optimizer="adam" if census.kind == "tensor" else "sgd")
+    if job.optimizer == "adam":
+        return job.filled(lr=0.003 if job.model == "cnn1d" else 0.01)
+    seen = rows / census.devices if job.method == "alone" else rows
+    job = job.filled(momentum=0.9, weight_decay=_short(min(0.5 / seen, 0.005)))
+    # The largest stable step shrinks with the width of the last layer's input, which only mlp keeps fixed.
+    rate = {"linear": min(0.5 / width, 0.03), "cnn1d": min(0.5 / width, 0.02)}.get(job.model, 0.1)
+    return job.filled(lr=_short(rate * _step_factor(job, census)))
+
+
+def _step_factor(job: Job, census: Census) -> float:
+    """Without momentum a step can be longer, except on squared error, whose gradient has no bound."""
+    if job.momentum or job.schedule == "constant":
+        return 1 if census.classes else 0.5
+    return 4 if census.classes else 0.5
 
 
 def _for_images(job: Job, census: Census) -> Job:
-    job = job.filled(batch_size=32, rounds=20, local_epochs=1.0)
-    return _adam_rate(job, 0.003)
+    assert census.rows
+    if job.rounds and job.edges > 1 and not job.local_epochs and ":" not in job.method and job.federated:
+        # Devices with different classes drift apart, so with few rounds their edges average them more often.
+        often = job.filled(edge_rounds=min(math.ceil(_IMAGE_TURNS / job.rounds), 5))
+        job = job if refusals(often) else often
+    job = job.filled(batch_size=32)
+    epochs = _clamp(540_000 / census.rows, 2, 20)
+    job = _spread_out(job, census, _IMAGE_ROUNDS, min(epochs, 2 * (job.rounds or _IMAGE_ROUNDS)))
+    if ":" in job.model:  # It may be deep or pretrained, so it takes the smaller step.
+        return job
+    return job.filled(lr=0.05 if job.optimizer == "sgd" else 0.003)
+
+
+def _reach(job: Job, census: Census, signal: float) -> float:
+    """How far training may move the model, as steps * rate * clip, before the weights hold too much noise.
+
+    That noise grows in proportion to the distance, however it is cut into steps. `signal` is the clipped parts
+    in a sum, over the root of the number of devices that each add noise to it.
+    """
+    assert job.epsilon and job.delta
+    tail = math.log(1 / job.delta)
+    # Roughly the noise of one release of the whole budget (Bun and Steinke 2016). The accountant sets the real one.
+    noise = 1 / math.sqrt(2) / (math.sqrt(tail + job.epsilon) - math.sqrt(tail))
+    return _BEARABLE["images" if _images(job, census) else "rows"] * signal / noise
 
 
 def _for_private_records(job: Job, census: Census) -> Job:
     assert census.rows
     rows = census.rows / census.devices
-    job = job.filled(batch_size=max(round(rows / 16), 1), rounds=160, clip=1.0, optimizer="sgd")
-    assert job.batch_size
-    return job.filled(
-        local_epochs=min(job.batch_size / rows, 1.0), lr=0.4, server_momentum=0.9, schedule="constant"
-    )
+    job = job.filled(batch_size=max(round(rows * _PRIVATE_RATE), 1), rounds=_PRIVATE_STEPS)
+    # A tight clip silences a rare class, whose rows have the large gradients. A large model cannot afford a loose one.
+    job = job.filled(clip=1.0 if _images(job, census) or ":" in job.model else 4.0)
+    assert job.batch_size and job.rounds and job.clip
+    rate, turns = min(job.batch_size / rows, 1.0), job.rounds * (job.edge_rounds or 1)
+    job = job.filled(optimizer="sgd", local_epochs=rate * max(round(_PRIVATE_STEPS / turns), 1))
+    if job.optimizer == "adam":
+        return job
+    assert job.local_epochs
+    job = job.filled(schedule="constant")
+    job = job if _adaptive(job) else job.filled(server_momentum=_short(_clamp(1 - 16 / job.rounds, 0, 0.9)))
+    steps = turns * max(round(job.local_epochs / rate), 1)
+    reach = _reach(job, census, census.rows / math.sqrt(census.devices))
+    inertia = (1 - (job.server_momentum or 0)) * (1 - (job.momentum or 0))
+    return job.filled(lr=_short(min(min(reach / steps, 6) * inertia, 1.5) / job.clip))
 
 
 def _for_private_devices(job: Job, census: Census) -> Job:
-    return job.filled(batch_size=32, rounds=20, local_epochs=1.0, clip=0.5, optimizer="sgd", lr=0.1)
+    job = job.filled(batch_size=32, rounds=20, local_epochs=1.0, optimizer="sgd", schedule="constant")
+    assert job.rounds
+    sharing = min(_cohort(job, census), job.group_size or 32) / 2 if job.protection == "masked" else 1
+    reach = _reach(job, census, math.sqrt(census.devices * max(sharing, 1)))
+    job = job.filled(clip=_short(min(reach / job.rounds / (job.edge_rounds or 1), 1)))
+    return job.filled(lr=0.3) if job.optimizer == "sgd" and ":" not in job.model else job

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 from tierfed.core.job import Job
 
+# In nats, or in shares of a regression label's variance. A smaller rise is mostly chance, or growing confidence
+# on a few wrong labels, while the later model's decisions are still getting better.
+TOLERANCE = 0.015
+
 
 @dataclass
 class Keeper:
@@ -15,12 +19,15 @@ class Keeper:
 
     def keeps(self, job: Job, round_: int, loss: float) -> bool:
         """Take in a round's validation loss, and say whether its model replaces the one kept so far."""
-        if self.best_loss is not None and loss >= self.best_loss:
-            return False
-        self.best_loss, self.best_round = loss, round_
-        if job.keep == "best":
+        if self.best_loss is None or loss < self.best_loss:
+            self.best_loss, self.best_round = loss, round_
+        if job.keep == "auto":
+            kept = loss <= self.best_loss + TOLERANCE
+        else:
+            kept = job.keep == "best" and self.best_round == round_
+        if kept:
             self.kept_round = round_
-        return job.keep == "best"
+        return kept
 
     def gives_up(self, job: Job, round_: int) -> bool:
         return job.patience is not None and round_ - self.best_round >= job.patience

@@ -4,7 +4,7 @@ import numpy as np
 
 from tierfed.core.arrays import Floats
 
-_FLOOR = 0.03
+_FLOOR = 0.1
 
 
 def logit_shifts(own: Floats, everyone: Floats) -> Floats:

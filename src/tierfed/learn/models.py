@@ -1,4 +1,4 @@
-"""The built-in models. They use group norm, which keeps no statistics and never mixes rows."""
+"""The built-in models. Their norms keep no statistics and never mix rows."""
 
 import math
 from collections.abc import Callable
@@ -24,13 +24,15 @@ def linear(shape: Shape, outputs: int) -> nn.Module:
 
 
 def mlp(shape: Shape, outputs: int) -> nn.Module:
+    """The norm keeps one learning rate stable for any number of columns."""
     return nn.Sequential(
         nn.Flatten(),
-        nn.Linear(math.prod(shape), 64),
+        nn.Linear(math.prod(shape), 128),
         nn.SiLU(),
-        nn.Linear(64, 64),
+        nn.Linear(128, 32),
+        nn.LayerNorm(32),
         nn.SiLU(),
-        nn.Linear(64, outputs),
+        nn.Linear(32, outputs),
     )
 
 
@@ -73,18 +75,21 @@ def cnn(shape: Shape, outputs: int) -> nn.Module:
 
 
 def private_cnn(shape: Shape, outputs: int) -> nn.Module:
-    """Noise grows with the parameters, and clipping favours bounded activations (Papernot et al. 2021)."""
+    """Small, since every weight gets noise. The norms stop that noise from inflating the activations."""
     layers, (channels, *sides) = _image_layers(shape)
-    layers += [nn.Conv2d(channels, 16, 5, stride=2, padding=2), nn.Tanh()]
-    channels, sides = 16, [math.ceil(side / 2) for side in sides]
-    while max(sides) > 4:
-        layers += [nn.AvgPool2d(2, ceil_mode=True), nn.Conv2d(channels, 32, 3, padding=1), nn.Tanh()]
+    layers += [nn.Conv2d(channels, 16, 5, stride=2, padding=2), nn.MaxPool2d(2, ceil_mode=True)]
+    layers.append(nn.GroupNorm(8, 16, affine=False))
+    channels, sides = 16, [math.ceil(side / 4) for side in sides]
+    while channels == 16 or max(sides) > 4:
+        layers += [nn.ReLU(), nn.Conv2d(channels, 32, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True)]
         channels, sides = 32, [math.ceil(side / 2) for side in sides]
+        # A group needs several values to compare, which a tiny image has only across channels.
+        layers.append(nn.GroupNorm(16 if math.prod(sides) >= 4 else 1, 32, affine=False))
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * math.prod(sides), outputs))
 
 
 def private_mlp(shape: Shape, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), 32), nn.ReLU(), nn.Linear(32, outputs))
+    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), 32), nn.SiLU(), nn.Linear(32, outputs))
 
 
 Factory = Callable[[Shape, int], nn.Module]
