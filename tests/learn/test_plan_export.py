@@ -92,14 +92,14 @@ def frozen():
     return model
 
 
-def transformer(dropout=0.0):
+def transformer():
     return Net(
         lambda m, x: m.block(
             m.words(x) + m.places(torch.arange(x.shape[1])), src_mask=torch.ones(5, 5).triu(1).bool()
         )[:, -1],
         words=nn.Embedding(9, 8),
         places=nn.Embedding(5, 8),
-        block=nn.TransformerEncoderLayer(8, 2, 16, dropout, "gelu", batch_first=True),
+        block=nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True),
     )
 
 
@@ -141,6 +141,8 @@ def image_layers():
         nn.AvgPool2d(3, 2, 1, count_include_pad=False),
         nn.MaxPool2d(2, 2, 1, ceil_mode=True),
         nn.MaxPool2d(2, 1, dilation=2),
+        nn.Sequential(nn.Hardtanh(-0.1, 0.1), nn.MaxPool2d((3, 2), ceil_mode=True)),
+        nn.Sequential(nn.Upsample(scale_factor=1.5), nn.MaxPool2d(3)),
         nn.AdaptiveAvgPool2d((3, 2)),
         nn.AdaptiveMaxPool2d(1),
         nn.Upsample(scale_factor=2),
@@ -240,6 +242,19 @@ def test_a_model_trains_and_predicts_as_in_pytorch(name):
             found = PlanPredictor(plan).load(weights).outputs_and_loss(x[:rows], y[:rows])
             np.testing.assert_allclose(found[0], expected[0], atol=1e-4)
             assert found[1:] == pytest.approx(expected[1:], rel=1e-4)
+
+
+def test_dropout_within_attention_is_seeded_and_has_an_effect():
+    network = network_of(transformer, TOKENS)
+    shards, only = Shards(TOKENS, CLASSES, np.zeros(1, np.int64), np.arange(2)), np.zeros(1, np.int64)
+    network.module.block.self_attn.dropout = 0.5
+    with Plan(export_plan(network, Objective(), TOKENS[:4], CLASSES[:4], shift=False)) as plan:
+        executor = PlanExecutor(plan, shards, Recipe(0, 4))
+        first, again, other = (
+            next(executor.train(Assignment(only, network.read()[None], only, turn, 1, 0.1))).updates
+            for turn in (0, 0, 1)
+        )
+    assert np.array_equal(first, again) and not np.allclose(first, other)
 
 
 def bundle_of(factory, x, y=CLASSES):

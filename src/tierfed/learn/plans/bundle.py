@@ -17,6 +17,7 @@ Extent = Annotated[int, Field(gt=-(2**31), lt=2**31)]
 Shape = Annotated[tuple[Count, ...], Field(max_length=8)]
 Kind = Literal["float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"]
 # `batch` trains on two rows or more. `row` trains on one, where batch norm uses its running statistics.
+# `rows` gives a gradient for each row, and a device uses it only if it trusts this very plan.
 GraphName = Literal["batch", "row", "predict", "rows"]
 
 

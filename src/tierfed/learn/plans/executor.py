@@ -97,6 +97,8 @@ class PlanExecutor:
         """Sampling, clipping, noise and the weights all stay in this process, out of the plan's reach."""
         plan = self._plan
         weights = start.astype(plan.dtype)
+        with plan.holding(weights) as sandbox:
+            sandbox.ask("rehearse")
         descent = Descent(self._recipe, lr, weights[: plan.trainable], drift)
         for gradient in private_gradients(
             self._shards.of(device), private, lambda rows: self._clipped_sum(weights, rows, private.clip)

@@ -1,6 +1,7 @@
-"""Messages between a device and the process that runs its plan: a line of JSON, then arrays as they are."""
+"""Messages between a device and its child processes: a line of JSON, then arrays as they are."""
 
 import json
+import os
 from collections.abc import Mapping
 from typing import IO, Any
 
@@ -11,6 +12,13 @@ from tierfed.core.arrays import Array
 _MAX_LINE = 2**21
 
 
+def reply_stream() -> IO[bytes]:
+    """A child's standard output, taken over so that nothing that a library prints can pass for a reply."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    return replies
+
+
 def send(stream: IO[bytes], header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
     layout = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
     stream.write(json.dumps([header, layout]).encode() + b"\n")
@@ -19,8 +27,8 @@ def send(stream: IO[bytes], header: Mapping[str, Any], arrays: Mapping[str, Arra
     stream.flush()
 
 
-def receive_header(stream: IO[bytes]) -> tuple[dict[str, Any], dict[str, Any]]:
-    line = stream.readline(_MAX_LINE)
+def receive_header(stream: IO[bytes], limit: int = _MAX_LINE) -> tuple[dict[str, Any], dict[str, Any]]:
+    line = stream.readline(limit)
     if not line.endswith(b"\n"):
         raise EOFError
     header, layout = json.loads(line)

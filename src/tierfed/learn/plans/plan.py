@@ -105,7 +105,7 @@ class Plan:
         return {"x": _fitted(x, self.manifest.x, "input"), "y": _fitted(y, self.manifest.y, "label")}
 
     def close(self) -> None:
-        """Give back the process's memory. From another thread, this stops training with a PlanError."""
+        """Give back the process's memory. From another thread, this stops a running step with a PlanError."""
         self._sandbox.close()
 
     def __enter__(self) -> Self:

@@ -21,6 +21,18 @@ _GRACE = 120  # Seconds for starting Python and moving weights on a slow, busy m
 _INHERITED = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME", "SYSTEMROOT")
 
 
+def child(module: str, environment: Mapping[str, str], **options: Any) -> subprocess.Popen[bytes]:
+    """Run `module` with this process's packages, and pipes for its requests and replies."""
+    packages = os.pathsep.join(filter(os.path.isabs, sys.path))
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**environment, "PYTHONPATH": packages, "OPENBLAS_NUM_THREADS": "1"},
+        **options,
+    )
+
+
 def _end(process: subprocess.Popen[bytes], folder: tempfile.TemporaryDirectory[str]) -> None:
     process.kill()
     process.wait()
@@ -33,19 +45,14 @@ def _end(process: subprocess.Popen[bytes], folder: tempfile.TemporaryDirectory[s
 class Sandbox:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
-            "PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path)),
-            "OPENBLAS_NUM_THREADS": "1",
-        }
+        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         try:
             folder = tempfile.TemporaryDirectory(prefix="tierfed-plan-", ignore_cleanup_errors=True)
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tierfed.learn.plans.worker"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
+            self.process = child(
+                "tierfed.learn.plans.worker",
+                environment,
                 stderr=subprocess.DEVNULL,
                 cwd=folder.name,
-                env=environment,
                 start_new_session=True,  # Ctrl-C is for the device, which then ends this process itself.
             )
         except OSError as error:

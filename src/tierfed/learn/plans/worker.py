@@ -29,6 +29,11 @@ from tierfed.learn.plans.errors import PlanError
 
 Arrays = dict[str, Array]
 _SMALL = 200_000  # Weights, below which waking other cores costs more than it saves.
+_SETTINGS = {
+    "load_model_format": "ONNX",  # Its other format has not been checked.
+    "set_denormal_as_zero": "1",  # Tiny numbers are slow, which would let a record's values set the time.
+    "force_spinning_stop": "1",
+}
 
 
 def _alarm(seconds: float) -> None:
@@ -70,7 +75,8 @@ class Runner:
     def _session(self, graph: str) -> tuple[Any, list[str], Arrays]:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = self._threads, 4
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        for setting, value in _SETTINGS.items():
+            options.add_session_config_entry(f"session.{setting}", value)
         session = onnxruntime.InferenceSession(
             self._graphs[graph], options, ["CPUExecutionProvider"], enable_fallback=False
         )
@@ -133,9 +139,6 @@ class Runner:
                 found = self._run("rows", {"gradient": (len(x), trainable)}, keys[:1], x=x, y=y)
                 return {"gradients": found["gradient"]}
         graph, wanted = self._training(1), {"gradient": (trainable,)}
-        if graph not in self._sessions:
-            _alarm(self._seconds)
-            self._session(graph)
         gradients = np.zeros((len(x), trainable), self._kind)
         for i in range(len(x)):
             row = slice(i, i + 1)
@@ -145,6 +148,11 @@ class Runner:
                     "gradient"
                 ]
         return {"gradients": gradients}
+
+    def rehearse(self) -> None:
+        """Fail on a blank record, where that tells nothing, rather than count every real one as zero."""
+        x, y = (np.zeros((1, *self._manifest[n]["shape"]), self._manifest[n]["kind"]) for n in "xy")
+        self.step(x, y, np.zeros(1, np.uint64), np.zeros(self._manifest["shift"], self._kind))
 
     def predict(self, x: Array, y: Array) -> Arrays:
         wanted: dict[str, tuple[int, ...]] = {"loss": ()}
@@ -165,8 +173,7 @@ def _reason(error: Exception) -> str:
 
 
 def serve() -> None:
-    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Nothing that a library prints may pass for a reply.
+    requests, replies = sys.stdin.buffer, pipe.reply_stream()
     np.seterr(all="ignore")
     runner = Runner()
     with contextlib.suppress(EOFError, BrokenPipeError):

@@ -11,20 +11,23 @@ import torch
 from safetensors.numpy import save
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.conv import _ConvNd
 
 from tierfed.core.arrays import Array
-from tierfed.learn.dropout import GivenDropout, Site
+from tierfed.learn.dropout import Site
 from tierfed.learn.network import Network
 from tierfed.learn.plans.bundle import GraphName, Manifest, Mask, Rows, pack
 from tierfed.learn.plans.errors import PlanError, UnexportableError
 from tierfed.learn.plans.export import arithmetic, indexing, steps, windows  # noqa: F401 (they fill LOWERINGS)
 from tierfed.learn.plans.export.graph import LOWERINGS, Graph, kind_of
 from tierfed.learn.plans.export.layers import Restated
+from tierfed.learn.plans.export.randomness import given_masks
 from tierfed.learn.plans.export.tape import Recorder, Tape, Varying, generalised, unrecorded
 from tierfed.learn.plans.export.verify import verify
 from tierfed.learn.step import Objective
 
 _SIZES = (3, 5)
+_WORTH_BATCHING = 2**15  # Weights, past which moving a record's gradient costs more than a call for it.
 _ONE_AT_A_TIME = threading.Lock()  # The choice of kernels below is the whole process's.
 
 
@@ -36,10 +39,12 @@ def export_plan(network: Network, objective: Objective, x: Array, y: Array, *, s
     if network.device.type != "cpu":
         network = Network(network.module)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.enable_grad():
-            with _plain_kernels():
-                bundle = _Export(network, objective, x, y, shift).bundle()
-            verify(bundle, network, objective, x, y)
+        with warnings.catch_warnings(action="ignore"), torch.enable_grad(), _plain_kernels():
+            manifest, tensors = _Export(network, objective, x, y, shift).parts()
+            bundle = pack(manifest, save(tensors))
+            if not verify(bundle, network, objective, x, y):
+                del manifest.graphs["rows"], tensors["rows"]
+                bundle = pack(manifest, save(tensors))
     except UnexportableError:
         raise
     except PlanError as error:
@@ -75,9 +80,10 @@ class _Export:
         )
         self._constants: dict[str, Array] = {}
         self._tensors: dict[str, Array] = {}
+        self._convolves = any(isinstance(layer, _ConvNd) for layer in network.module.modules())
         self._masks: dict[GraphName, tuple[Mask, ...]] = {}
 
-    def bundle(self) -> bytes:
+    def parts(self) -> tuple[Manifest, dict[str, Array]]:
         network, objective, x, y = self._network, self._objective, self._x, self._y
         module = steps.replica(network, training=False)
         scores = self._add("predict", steps.prediction(network, objective, module), _SIZES).outputs.get(
@@ -94,6 +100,12 @@ class _Export:
         with contextlib.suppress(RuntimeError, ValueError, IndexError):
             module = steps.replica(network, training=True, one_row=True)
             self._add("row", steps.training(network, objective, module), (1,), **extra)
+        plain = not (network.has_batch_norm or network.buffers or self._masks["batch"] or self._convolves)
+        # vmap gives each row's padding index a gradient, where PyTorch gives it none.
+        plain &= all(getattr(layer, "padding_idx", None) is None for layer in module.modules())
+        if plain and network.trainable <= _WORTH_BATCHING:
+            with contextlib.suppress(RuntimeError, UnexportableError):  # It is only a quicker way.
+                self._add("rows", steps.row_gradients(network, objective, module), _SIZES)
         manifest = Manifest(
             size=network.size,
             trainable=network.trainable,
@@ -108,7 +120,7 @@ class _Export:
             changes_buffers=self._changes_buffers(),
             graphs=self._masks,
         )
-        return pack(manifest, save(self._tensors))
+        return manifest, self._tensors
 
     def _changes_buffers(self) -> bool:
         network = self._network
@@ -122,20 +134,21 @@ class _Export:
     def _record(self, step: steps.Step, rows: int, extra: dict[str, Tensor]) -> tuple[Tape, list[Any]]:
         recorder, chosen = Recorder(LOWERINGS, self._constants), torch.arange(rows) % len(self._x)
 
+        sites = []
+
         def mask(site: Site) -> Tensor:
+            sites.append((site.number, float(site.rate), site.shape))
             with unrecorded():
                 return recorder.given(f"mask{site.number}", torch.ones(site.shape))
 
-        dropout = GivenDropout(mask)
-
         def restated(**inputs: Tensor) -> dict[str, Tensor]:
-            with dropout, Restated():
+            with given_masks(mask), Restated():
                 return step(**inputs)
 
         tape = recorder.run(
             restated, {"weights": self._weights, "x": self._x[chosen], "y": self._y[chosen], **extra}
         )
-        return tape, [(site.number, float(site.rate), site.shape) for site in dropout.sites]
+        return tape, sites
 
     def _add(self, name: GraphName, step: steps.Step, sizes: tuple[int, ...], **extra: Tensor) -> Tape:
         records = [self._record(step, rows, extra) for rows in sizes]

@@ -35,6 +35,8 @@ def _batch_norm(x: Tensor, running_mean: Any, running_var: Any, **settings: Any)
     centred = flat - mean[:, None]
     if settings["training"]:
         variance, count = (centred * centred).mean((0, 2)), flat[:, 0].numel()
+        if count == 1:
+            raise ValueError("one value has no variance")
         if running_mean is not None:
             with torch.no_grad():
                 running_mean += settings["momentum"] * (mean - running_mean)

@@ -56,6 +56,20 @@ def training(network: Network, objective: Objective, module: nn.Module) -> Step:
     return step
 
 
+def row_gradients(network: Network, objective: Objective, module: nn.Module) -> Step:
+    def loss(state: dict[str, Tensor], row: Tensor, label: Tensor) -> Tensor:
+        return objective.of_batch(functional_call(module, state, (row[None],)), label[None])
+
+    def step(weights: Tensor, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        state = _state(network, weights)
+        copies = {name: value.expand(len(x), *value.shape).requires_grad_() for name, value in state.items()}
+        total = torch.vmap(loss)(copies, x, y).sum()
+        gradients = torch.autograd.grad(total, list(copies.values()), materialize_grads=True)
+        return {"gradient": torch.cat([gradient.reshape(len(x), -1) for gradient in gradients], 1)}
+
+    return step
+
+
 def scores_by_row(outputs: Any, rows: int) -> Tensor | None:
     try:
         scores = scores_of(outputs)

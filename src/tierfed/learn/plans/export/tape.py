@@ -52,7 +52,13 @@ def _name(operation: Any) -> str:
     return str(operation.overloadpacket.__name__)
 
 
-class Recorder(TorchDispatchMode):
+class Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it would import it, which takes seconds.
+
+
+class Recorder(Mode):
     """Writes down the operations named in `known`, and breaks others down into those.
 
     Tensors that come from elsewhere, such as frozen weights, are put in `constants` under their content.
@@ -63,10 +69,6 @@ class Recorder(TorchDispatchMode):
         self.tape, self._known, self._constants = Tape(), known, constants
         self._outside: dict[int, tuple[Tensor, Value]] = {}
         self._count = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it would import it, which takes seconds.
 
     def given(self, name: str, tensor: Tensor) -> Tensor:
         """Make `tensor` an input of the graph."""

@@ -1,6 +1,5 @@
 """Holds a new plan against PyTorch, on other weights and batch sizes than it was recorded with."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -8,15 +7,15 @@ import torch
 
 from tierfed.core.arrays import Array, Floats
 from tierfed.core.seeds import derive
-from tierfed.learn.dropout import seeded_dropout
 from tierfed.learn.network import Network
 from tierfed.learn.plans.errors import UnexportableError
 from tierfed.learn.plans.export import steps
+from tierfed.learn.plans.export.randomness import given_masks
 from tierfed.learn.plans.plan import Limits, Plan
 from tierfed.learn.plans.predictor import PlanPredictor
 from tierfed.learn.step import Objective
 
-_ROWS = (1, 2, 11)
+_ROWS = (1, 17)
 _TOLERANCE = 1e-2  # A ReLU that rounds to the other side of zero moves a gradient by more than rounding.
 
 
@@ -29,24 +28,41 @@ def _compare(what: str, found: Any, expected: Any, floor: float = 1e-6) -> None:
         raise UnexportableError(f"{what} comes out otherwise than in PyTorch")
 
 
-def verify(bundle: bytes, network: Network, objective: Objective, x: Array, y: Array) -> None:
+def verify(bundle: bytes, network: Network, objective: Objective, x: Array, y: Array) -> bool:
+    """Raises UnexportableError if the plan is wrong. False if only its optional `rows` graph is."""
     random, weights = np.random.default_rng(0), network.read()
     for slot in network.parameters:  # Weights that start at zero would hide whatever lies behind them.
         part = weights[slot.span]
         part += (0.05 * part.std() or 0.02) * random.standard_normal(len(part), np.float32)
+    chosen = np.arange(max(_ROWS)) % len(x)
+    x, y = x[chosen], y[chosen]
+    if x.dtype.kind == "f":  # Equal rows would leave batch norm nothing but rounding to divide by.
+        x = x + random.uniform(0, 0.4, x.shape).astype(x.dtype)
     with Plan(bundle, limits=Limits(seconds=600)) as plan:
         shift = random.standard_normal(plan.manifest.shift).astype(plan.dtype)
         for rows in _ROWS if "row" in plan.manifest.graphs else _ROWS[1:]:
-            chosen = (np.arange(rows) + rows) % len(x)
-            _verify_training(plan, network, objective, weights, x[chosen], y[chosen], shift)
+            _verify_training(plan, network, objective, weights, x[:rows], y[:rows], shift)
         module = network.write(steps.replica(network, training=False), weights)
         with torch.no_grad():
-            outputs = module(network.tensor(x[chosen]))
-            expected = float(objective.of_batch(outputs, network.labels(y[chosen]))) * rows
-        scores, loss, _ = PlanPredictor(plan).load(weights).outputs_and_loss(x[chosen], y[chosen])
+            outputs = module(network.tensor(x))
+            expected = float(objective.of_batch(outputs, network.labels(y))) * rows
+        scores, loss, _ = PlanPredictor(plan).load(weights).outputs_and_loss(x, y)
         _compare("its loss in prediction", loss, expected)
         if scores is not None:
             _compare("its output", scores, steps.scores_by_row(outputs, rows))
+        return "rows" not in plan.manifest.graphs or _row_gradients_agree(plan, network, weights, x, y)
+
+
+def _row_gradients_agree(plan: Plan, network: Network, weights: Floats, x: Array, y: Array) -> bool:
+    layout = {"gradients": [plan.dtype.name, [len(x), plan.trainable]]}
+    given = plan.batch(x, y) | {"keys": derive(0, np.arange(len(x)))}
+    with plan.holding(weights, keep=True) as sandbox:
+        found, expected = (sandbox.ask("gradients", layout, together=way, **given) for way in (True, False))
+    errors, sizes = found["gradients"] - expected["gradients"], expected["gradients"]
+    return all(
+        np.linalg.norm(errors[:, slot.span]) <= 1e-3 * np.linalg.norm(sizes[:, slot.span]) + 1e-6
+        for slot in network.parameters
+    )
 
 
 def _verify_training(
@@ -54,8 +70,7 @@ def _verify_training(
 ) -> None:
     keys = derive(len(x))
     module = network.write(steps.replica(network, training=True, one_row=len(x) == 1), weights)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(seeded_dropout(keys))
+    with given_masks(lambda site: site.masks(keys)[0]):
         outputs = module(network.tensor(x))
         loss = objective.of_batch(outputs, network.labels(y), torch.from_numpy(shift) if len(shift) else None)
     parameters = [module.get_parameter(slot.name) for slot in network.parameters]

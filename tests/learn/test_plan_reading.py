@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+
+from tierfed.core.data_options import DataOptions
+from tierfed.core.errors import InputError
+from tierfed.data.load import load
+from tierfed.learn.plans.reading import load_apart
+
+
+@pytest.fixture
+def table(tmp_path):
+    rows = [
+        f"{i},{'' if i == 7 else i * 0.37 % 5:.4},{'abc'[i % 3]},{'ny'[i * 7 % 5 < 2]}" for i in range(90)
+    ]
+    (tmp_path / "mill.csv").write_text("\n".join(["id,heat,kind,failed", *rows]))
+    return tmp_path / "mill.csv"
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_table_read_apart_is_the_same(table, declared, monkeypatch):
+    monkeypatch.chdir(table.parent)
+    options = DataOptions(label="failed", devices=1, validation=0.1 * declared, seed=3)
+    settings = {"schema": load([table], options).schema, "private": True} if declared else {}
+    expected, found = load([table.name], options, **settings), load_apart(table.name, options, **settings)
+    for name in ("schema", "notices", "fingerprints"):
+        assert getattr(found, name) == getattr(expected, name)
+    assert found.fleet.names == expected.fleet.names
+    for role in ("train", "validation", "holdout"):
+        ours, theirs = getattr(found.fleet, role), getattr(expected.fleet, role)
+        np.testing.assert_equal(
+            ours and vars(ours), theirs and {key: vars(theirs)[key] for key in vars(ours)}
+        )
+
+
+def test_its_errors_come_back_as_they_are(table):
+    with pytest.raises(InputError, match="Did you mean 'failed'"):
+        load_apart(table, DataOptions(label="faild"))
