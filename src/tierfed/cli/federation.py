@@ -46,7 +46,9 @@ def _extensions(name: str) -> list[Any]:
     return list(found) if isinstance(found, list | tuple) else [found]
 
 
-def _serve(server: Any, what: str) -> None:
+def _serve(server: Any, what: str, host: str) -> None:
+    if host == "127.0.0.1" and host not in server.address:
+        click.echo("Only this machine can connect. To serve others, add --host 0.0.0.0.", err=True)
     with contextlib.suppress(KeyboardInterrupt):
         server.run(lambda: click.echo(f"{printable(what)} is listening at {server.address}"))
 
@@ -81,6 +83,7 @@ def init(folder: str, address: str | None, new_operator: bool) -> None:
 def invite(edge: bool, name: str | None, count: int, expires: str, federation: str) -> None:
     """Print a code that lets one device or edge join."""
     from tierfed.deploy.members.operator import Operator
+    from tierfed.protocol.credentials import Code
 
     if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhd])", expires)):
         raise InputError(f"--expires {expires!r} is not a length of time. Write it as 30m, 12h or 7d.")
@@ -89,6 +92,7 @@ def invite(edge: bool, name: str | None, count: int, expires: str, federation: s
     click.echo("\n".join(codes))
     command = "tierfed edge CODE" if edge else "tierfed device CODE DATA"
     click.echo(f"A code works once, within {expires}. Send it privately. The site runs: {command}", err=True)
+    click.echo(f"It will dial the cloud at {Code.parse(codes[0]).address}", err=True)
 
 
 @click.command()
@@ -113,7 +117,7 @@ def cloud(federation: str, **where: Any) -> None:
     server = cloud_server(
         federation, extensions=_extensions("CLOUD"), edge_extensions=_extensions("EDGE"), **where
     )
-    _serve(server, "The cloud")
+    _serve(server, "The cloud", where["host"])
 
 
 @click.command()
@@ -128,7 +132,7 @@ def edge(code: str | None, home: str | None, **where: Any) -> None:
     from tierfed.deploy.members.serving import edge_server
 
     server = edge_server(home, code, extensions=_extensions("EDGE"), **where)
-    _serve(server, f"Edge {server.name}")
+    _serve(server, f"Edge {server.name}", where["host"])
 
 
 COMMANDS = [init, invite, revoke, cloud, edge]

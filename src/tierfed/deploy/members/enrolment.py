@@ -31,13 +31,13 @@ def home_of(home: str | os.PathLike[str] | None, code: str | None) -> Path:
 
 
 def occupy(folder: Path) -> FileLock:
-    """Hold a server's folder until the lock is released or the process dies."""
+    """Hold a member's folder until the lock is released or the process dies."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = FileLock(folder / "lock", mode=0o600, thread_local=False)
     try:
         lock.acquire(timeout=1)
     except Timeout:
-        raise InputError(f"Another process is serving from {folder}. Stop it first.") from None
+        raise InputError(f"Another process is using {folder}. Stop it first.") from None
     return lock
 
 

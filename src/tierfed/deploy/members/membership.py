@@ -259,7 +259,9 @@ class Membership:
                 return joining.verdict(
                     carrier.request("POST", "/v1/admission/plea", plea, timeout, patience=0)
                 )
-            except errors.Busy as error:
+            except (errors.CutOff, errors.WrongRoot):
+                raise
+            except errors.Unavailable as error:  # One lost connection is no reason to go to a farther edge.
                 time.sleep(retries.pause(error))
 
     def _through(self, carrier: Representative, site: Site, details: Details) -> Verdict | None:
