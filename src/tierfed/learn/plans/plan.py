@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -100,7 +100,7 @@ class Plan:
             self._held = weights if keep else None
             yield self._sandbox
 
-    def batch(self, x: Array, y: Array) -> dict[str, Array]:
+    def batch(self, x: Array, y: Array) -> dict[str, Any]:
         """Inputs and labels as the graphs take them."""
         return {"x": _fitted(x, self.manifest.x, "input"), "y": _fitted(y, self.manifest.y, "label")}
 

@@ -14,7 +14,7 @@ from typing import Any
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read once, as onnxruntime is imported.
 
 import numpy as np
-import onnxruntime
+import onnxruntime  # type: ignore[import-untyped]
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
@@ -85,11 +85,11 @@ class Runner:
         self._sessions[graph] = session, [name for name in names if name not in constants], constants
         return self._sessions[graph]
 
-    def _run(self, graph: str, wanted: dict[str, tuple[int, ...]], keys: Keys | None, **given: Any) -> Arrays:
+    def _run(self, graph: str, wanted: dict[str, Any], keys: Keys, **given: Any) -> Arrays:
         _alarm(self._seconds)
         session, names, constants = self._sessions.get(graph) or self._session(graph)
         given["weights"], rows = self._weights, len(given["x"])
-        for mask in self._manifest["graphs"][graph] if keys is not None else ():
+        for mask in self._manifest["graphs"][graph]:
             shape = tuple(a * rows + b for a, b in mask["sides"])
             given[f"mask{mask['number']}"] = dropout_masks(keys, mask["number"], shape, mask["rate"])[0]
         inputs = constants | {name: given[name] for name in names}
@@ -158,7 +158,7 @@ class Runner:
         wanted: dict[str, tuple[int, ...]] = {"loss": ()}
         if self._manifest["outputs"] is not None:
             wanted["outputs"] = (len(x), *self._manifest["outputs"])
-        return self._run("predict", wanted, None, x=x, y=y)
+        return self._run("predict", wanted, np.zeros(1, np.uint64), x=x, y=y)
 
 
 def _reason(error: Exception) -> str:

@@ -26,7 +26,7 @@ for _names, _operator in {
     "logical_or bitwise_or": "Or",
     "logical_xor bitwise_xor": "Xor",
     "mm": "Gemm",
-    "bmm mv dot": "MatMul",
+    "bmm dot": "MatMul",
 }.items():
     lowers(_names)(partial(_elementwise, _operator))
 
@@ -123,6 +123,12 @@ def _silu_gradient(g: Graph, out: Value, gradient: Value, x: Value) -> str:
     gate = g("Sigmoid", x)
     value = g("Mul", x, gate)
     return g("Mul", gradient, g("Add", value, g("Sub", gate, g("Mul", gate, value))))
+
+
+@lowers("mv")
+def _times_vector(g: Graph, out: Value, matrix: Value, vector: Value) -> str:
+    # Given a transposed matrix and a vector as it is, onnxruntime's MatMul gets the product wrong.
+    return g.reshape(g("Gemm", matrix, g.reshape(vector, [-1, 1])), out.shape)
 
 
 @lowers("addmm")

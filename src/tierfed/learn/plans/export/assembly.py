@@ -153,7 +153,7 @@ class _Export:
     def _add(self, name: GraphName, step: steps.Step, sizes: tuple[int, ...], **extra: Tensor) -> Tape:
         records = [self._record(step, rows, extra) for rows in sizes]
         tape: Tape
-        tape, sites = generalised(*records, sizes) if len(sizes) > 1 else records[0]
+        tape, sites = generalised(records[0], records[1], sizes) if len(sizes) > 1 else records[0]
         if name == "predict" and sites:
             raise UnexportableError("it uses dropout when it predicts")
         graph, inputs = Graph(self._constants).write(tape, LOWERINGS)

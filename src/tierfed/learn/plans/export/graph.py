@@ -1,7 +1,7 @@
 """Writes an ONNX graph, one operator at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from tierfed.learn.plans.export.tape import Tape, Value, Varying
 
 # Takes the graph, the result (or a list of them) and an operation's arguments. Gives the results' names.
 Lowering = Callable[..., Any]
+_Function = TypeVar("_Function", bound=Lowering)
 _INLINE = 64  # Values in a constant that is written into the graph rather than shared between graphs.
 
 
@@ -160,10 +161,10 @@ def _attribute(name: str, value: Any) -> dict[str, Any]:
 LOWERINGS: dict[str, Lowering] = {}
 
 
-def lowers(names: str) -> Callable[[Lowering], Lowering]:
+def lowers(names: str) -> Callable[[_Function], _Function]:
     """Register how to write these PyTorch operations, each given as `name` or `name.overload`."""
 
-    def register(lowering: Lowering) -> Lowering:
+    def register(lowering: _Function) -> _Function:
         LOWERINGS.update(dict.fromkeys(names.split(), lowering))
         return lowering
 

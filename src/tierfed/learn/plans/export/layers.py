@@ -128,6 +128,11 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
     return direction * (length * direction.square().sum(others, keepdim=True).rsqrt())
 
 
+def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    products = (a[..., :, None] * b[..., None, :]).flatten(-2)
+    return functional.linear(products, weight.flatten(1), bias)
+
+
 _RESTATED: dict[Any, Callable[..., Tensor]] = {
     functional.group_norm: _group_norm,
     functional.batch_norm: _batch_norm,
@@ -136,6 +141,8 @@ _RESTATED: dict[Any, Callable[..., Tensor]] = {
     functional.pad: _pad,
     torch._C._nn.pad: _pad,
     functional.one_hot: _one_hot,
+    functional.bilinear: _bilinear,
+    functional.embedding: lambda *args, **kwargs: functional.embedding(*args, **kwargs | {"sparse": False}),
     torch._weight_norm: _weight_norm,
     **{
         f: partial(_separable, f)

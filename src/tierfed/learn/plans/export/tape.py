@@ -53,6 +53,9 @@ def _name(operation: Any) -> str:
 
 
 class Mode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Skipping it would import it, which takes seconds.
@@ -144,7 +147,7 @@ class Recorder(Mode):
         with self, _without_writes():
             outputs = function(**wrapped)
             for tensor in outputs.values():
-                torch._sync(tensor)
+                torch._functionalize_sync(tensor)  # type: ignore[attr-defined]
         self.tape.outputs = {
             name: self._value(torch._from_functional_tensor(tensor)) for name, tensor in outputs.items()
         }
@@ -156,7 +159,7 @@ def _without_writes() -> Iterator[None]:
     """Has PyTorch turn writes in place, also those through views, into operations that give new tensors."""
     torch._enable_functionalization(reapply_views=True)
     try:
-        with torch.autograd._force_original_view_tracking(True):
+        with torch.autograd.grad_mode._force_original_view_tracking(True):
             yield
     finally:
         torch._disable_functionalization()

@@ -1,5 +1,6 @@
 """Holds a new plan against PyTorch, on other weights and batch sizes than it was recorded with."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,77 +16,128 @@ from tierfed.learn.plans.plan import Limits, Plan
 from tierfed.learn.plans.predictor import PlanPredictor
 from tierfed.learn.step import Objective
 
-_ROWS = (1, 17)
-_TOLERANCE = 1e-2  # A ReLU that rounds to the other side of zero moves a gradient by more than rounding.
+_ROWS = 17
+_TOLERANCE = 1e-3
+# A ReLU that rounds to the other side of zero can move a deep model's gradient by a percent. So after a
+# miss, other weights are tried, and a result may be off by as much as PyTorch's own is when they are nudged.
+_NUDGES = (0, 1e-5, 1e-5)
 
-
-def _compare(what: str, found: Any, expected: Any, floor: float = 1e-6) -> None:
-    found, expected = np.ravel(found), np.ravel(expected)
-    finite = np.isfinite(expected)
-    if not finite.all():
-        raise UnexportableError(f"{what} is not finite on the example rows, so no plan can be checked")
-    if not np.linalg.norm(found - expected) <= _TOLERANCE * np.linalg.norm(expected) + floor:
-        raise UnexportableError(f"{what} comes out otherwise than in PyTorch")
+Results = dict[str, Any]
 
 
 def verify(bundle: bytes, network: Network, objective: Objective, x: Array, y: Array) -> bool:
     """Raises UnexportableError if the plan is wrong. False if only its optional `rows` graph is."""
-    random, weights = np.random.default_rng(0), network.read()
-    for slot in network.parameters:  # Weights that start at zero would hide whatever lies behind them.
-        part = weights[slot.span]
-        part += (0.05 * part.std() or 0.02) * random.standard_normal(len(part), np.float32)
-    chosen = np.arange(max(_ROWS)) % len(x)
+    random, chosen = np.random.default_rng(0), np.arange(_ROWS) % len(x)
     x, y = x[chosen], y[chosen]
     if x.dtype.kind == "f":  # Equal rows would leave batch norm nothing but rounding to divide by.
         x = x + random.uniform(0, 0.4, x.shape).astype(x.dtype)
     with Plan(bundle, limits=Limits(seconds=600)) as plan:
         shift = random.standard_normal(plan.manifest.shift).astype(plan.dtype)
-        for rows in _ROWS if "row" in plan.manifest.graphs else _ROWS[1:]:
-            _verify_training(plan, network, objective, weights, x[:rows], y[:rows], shift)
-        module = network.write(steps.replica(network, training=False), weights)
-        with torch.no_grad():
-            outputs = module(network.tensor(x))
-            expected = float(objective.of_batch(outputs, network.labels(y))) * rows
-        scores, loss, _ = PlanPredictor(plan).load(weights).outputs_and_loss(x, y)
-        _compare("its loss in prediction", loss, expected)
-        if scores is not None:
-            _compare("its output", scores, steps.scores_by_row(outputs, rows))
-        return "rows" not in plan.manifest.graphs or _row_gradients_agree(plan, network, weights, x, y)
+        trial = _Trial(plan, network, objective, x, y, shift)
+        for nudge in _NUDGES:
+            # Weights that start at zero would hide whatever lies behind them.
+            weights = _moved(network, network.read(), 0.05, random)
+            miss = trial.miss(weights, _moved(network, weights.copy(), nudge, random) if nudge else None)
+            if miss is None:
+                return "rows" not in plan.manifest.graphs or trial.row_gradients_agree(weights)
+    raise UnexportableError(miss)
 
 
-def _row_gradients_agree(plan: Plan, network: Network, weights: Floats, x: Array, y: Array) -> bool:
-    layout = {"gradients": [plan.dtype.name, [len(x), plan.trainable]]}
-    given = plan.batch(x, y) | {"keys": derive(0, np.arange(len(x)))}
-    with plan.holding(weights, keep=True) as sandbox:
-        found, expected = (sandbox.ask("gradients", layout, together=way, **given) for way in (True, False))
-    errors, sizes = found["gradients"] - expected["gradients"], expected["gradients"]
-    return all(
-        np.linalg.norm(errors[:, slot.span]) <= 1e-3 * np.linalg.norm(sizes[:, slot.span]) + 1e-6
-        for slot in network.parameters
-    )
+def _moved(network: Network, weights: Floats, share: float, random: np.random.Generator) -> Floats:
+    for slot in network.parameters:
+        part = weights[slot.span]
+        part += share * (part.std() or 0.4) * random.standard_normal(len(part), np.float32)
+    return weights
 
 
-def _verify_training(
-    plan: Plan, network: Network, objective: Objective, weights: Floats, x: Array, y: Array, shift: Floats
-) -> None:
-    keys = derive(len(x))
-    module = network.write(steps.replica(network, training=True, one_row=len(x) == 1), weights)
-    with given_masks(lambda site: site.masks(keys)[0]):
-        outputs = module(network.tensor(x))
-        loss = objective.of_batch(outputs, network.labels(y), torch.from_numpy(shift) if len(shift) else None)
-    parameters = [module.get_parameter(slot.name) for slot in network.parameters]
-    gradients = [g.to_dense() for g in torch.autograd.grad(loss, parameters, materialize_grads=True)]
+def _distance(a: Any, b: Any = 0) -> float:
+    return float(np.linalg.norm(np.ravel(a) - np.ravel(b)))
 
-    kind = plan.dtype.name
-    layout = {"loss": [kind, []], "gradient": [kind, [plan.trainable]]}
-    layout |= {"buffers": [kind, [plan.size - plan.trainable]]} if plan.size > plan.trainable else {}
-    with plan.holding(weights, keep=True) as sandbox:
-        found = sandbox.ask("step", layout, **plan.batch(x, y), keys=keys, shift=shift)
-    _compare("its loss", found["loss"], loss.item())
-    floor = 1e-4 * float(torch.stack([gradient.norm() for gradient in gradients]).norm()) + 1e-6
-    for slot, gradient in zip(network.parameters, gradients, strict=True):
-        _compare(f"the gradient of {slot.name}", found["gradient"][slot.span], gradient.numpy(), floor)
-    after = network.read(module) if network.buffers else weights
-    for slot in network.buffers:
-        span = slice(slot.span.start - plan.trainable, slot.span.stop - plan.trainable)
-        _compare(f"the buffer {slot.name}", found["buffers"][span], after[slot.span], 1e-5)
+
+@dataclass(frozen=True)
+class _Trial:
+    plan: Plan
+    network: Network
+    objective: Objective
+    x: Array
+    y: Array
+    shift: Floats
+
+    def miss(self, weights: Floats, nudged: Floats | None) -> str | None:
+        """What the plan gets wrong, if anything."""
+        checks: list[tuple[Any, ...]] = [(self._step, self._true_step, _ROWS)]
+        checks += [(self._step, self._true_step, 1)] if "row" in self.plan.manifest.graphs else []
+        for ours, theirs, *rows in [*checks, (self._prediction, self._true_prediction)]:
+            found, expected = ours(weights, *rows), theirs(weights, *rows)
+            near = expected if nudged is None else theirs(nudged, *rows)
+            sizes = {what: _distance(values) for what, values in expected.items()}
+            # A gradient that should be zero, as of a bias before a norm, holds the others' rounding.
+            floor = 1e-6 + 1e-5 * max((s for what, s in sizes.items() if "gradient" in what), default=0)
+            for what, values in expected.items():
+                if not np.isfinite(sizes[what]):
+                    return f"{what} is not finite on the example rows, so no plan can be checked"
+                allowed = (
+                    _TOLERANCE * sizes[what]
+                    + floor
+                    + (nudged is not None and 2 * _distance(near[what], values))
+                )
+                if not _distance(found[what], values) <= allowed:
+                    return f"{what} comes out otherwise than in PyTorch"
+        return None
+
+    def _named(self, loss: Any, gradients: list[Any], buffers: Any) -> Results:
+        network, start = self.network, self.network.trainable
+        return {
+            "its loss": loss,
+            **{f"the gradient of {s.name}": g for s, g in zip(network.parameters, gradients, strict=True)},
+            **{
+                f"the buffer {s.name}": buffers[s.span.start - start : s.span.stop - start]
+                for s in network.buffers
+            },
+        }
+
+    def _step(self, weights: Floats, rows: int) -> Results:
+        plan, kind = self.plan, self.plan.dtype.name
+        layout = {"loss": [kind, []], "gradient": [kind, [plan.trainable]]}
+        layout |= {"buffers": [kind, [plan.size - plan.trainable]]} if plan.size > plan.trainable else {}
+        with plan.holding(weights, keep=True) as sandbox:
+            batch = plan.batch(self.x[:rows], self.y[:rows])
+            found = sandbox.ask("step", layout, **batch, keys=derive(rows), shift=self.shift)
+        gradients = [found["gradient"][slot.span] for slot in self.network.parameters]
+        return self._named(found["loss"], gradients, found.get("buffers"))
+
+    def _true_step(self, weights: Floats, rows: int) -> Results:
+        network, shift = self.network, torch.from_numpy(self.shift) if len(self.shift) else None
+        module = network.write(steps.replica(network, training=True, one_row=rows == 1), weights)
+        with given_masks(lambda site: site.masks(derive(rows))[0]):
+            outputs = module(network.tensor(self.x[:rows]))
+            loss = self.objective.of_batch(outputs, network.labels(self.y[:rows]), shift)
+        parameters = [module.get_parameter(slot.name) for slot in network.parameters]
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        buffers = network.read(module)[network.trainable :] if network.buffers else None
+        return self._named(loss.item(), [gradient.to_dense().numpy() for gradient in gradients], buffers)
+
+    def _prediction(self, weights: Floats) -> Results:
+        scores, loss, _ = PlanPredictor(self.plan).load(weights).outputs_and_loss(self.x, self.y)
+        return {"its loss in prediction": loss / _ROWS, "its output": scores}
+
+    @torch.no_grad()
+    def _true_prediction(self, weights: Floats) -> Results:
+        network = self.network
+        outputs = network.write(steps.replica(network, training=False), weights)(network.tensor(self.x))
+        results = {"its loss in prediction": self.objective.of_batch(outputs, network.labels(self.y)).item()}
+        scores = steps.scores_by_row(outputs, _ROWS)
+        return results if scores is None else results | {"its output": scores.numpy()}
+
+    def row_gradients_agree(self, weights: Floats) -> bool:
+        plan = self.plan
+        layout = {"gradients": [plan.dtype.name, [_ROWS, plan.trainable]]}
+        given = plan.batch(self.x, self.y) | {"keys": derive(0, np.arange(_ROWS))}
+        with plan.holding(weights, keep=True) as sandbox:
+            together, alone = (
+                sandbox.ask("gradients", layout, together=way, **given)["gradients"] for way in (True, False)
+            )
+        return all(
+            _distance(together[:, span], alone[:, span]) <= _TOLERANCE * _distance(alone[:, span]) + 1e-6
+            for span in (slot.span for slot in self.network.parameters)
+        )
