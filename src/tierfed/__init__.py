@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tierfed.api.audit import audit
     from tierfed.api.budget import budget
+    from tierfed.api.federation import Federation, device
     from tierfed.api.inspection import inspect
     from tierfed.api.model import Model, evaluate, export, load, predict
     from tierfed.api.training import Result, train
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from tierfed.core.methods import Method, Outcome
 
 __all__ = [
+    "Federation",
     "InputError",
     "Job",
     "Method",
@@ -26,6 +28,7 @@ __all__ = [
     "TierfedError",
     "audit",
     "budget",
+    "device",
     "evaluate",
     "export",
     "inspect",
@@ -37,6 +40,7 @@ __all__ = [
 _HOMES = {
     "api.audit": ("audit",),
     "api.budget": ("budget",),
+    "api.federation": ("Federation", "device"),
     "api.inspection": ("inspect",),
     "api.model": ("Model", "evaluate", "export", "load", "predict"),
     "api.training": ("Result", "train"),

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import polars as pl
@@ -81,6 +82,17 @@ def test_under_privacy_one_label_moves_no_other_row(partition, row, label):
 
     y = [number % 3 for number in range(200)]
     assert placed(y) == placed([*y[:row], label, *y[row + 1 :]])
+
+
+@given(PARTITIONS, st.integers(0, 299))
+def test_under_privacy_removing_a_row_moves_no_other_even_among_equal_rows(partition, row):
+    def held(data):
+        fleet = read(data, label="y", partition=partition, validation=0.1, private=True).fleet
+        return Counter((place, data["x"][number]) for number, place in places(fleet).items())
+
+    data = pl.DataFrame({"x": np.arange(300) % 60 + 0.5, "y": np.arange(300) % 3})
+    whole, less = held(data), held(pl.concat([data[:row], data[row + 1 :]]))
+    assert less < whole and (whole - less).total() == 1
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import numpy as np
 from tierfed.core import runs
 from tierfed.core.errors import InputError
 from tierfed.core.job import Job
+from tierfed.core.marking import Marking
 from tierfed.core.runs import RunFolder
 from tierfed.core.survey import Survey
 from tierfed.data.fleet import Fleet, Shards
@@ -25,7 +26,7 @@ from tierfed.learn.inference import TorchPredictor
 from tierfed.learn.models import build
 from tierfed.learn.network import Network
 from tierfed.learn.saved import SavedModel
-from tierfed.learn.scoring import Scorer
+from tierfed.learn.scoring import tally_rows
 from tierfed.learn.setting import seeded
 from tierfed.learn.sources import as_source, as_sources
 from tierfed.learn.step import Objective
@@ -146,8 +147,8 @@ def _check_loss(job: Job, summary: dict[str, Any], fleet: Fleet, predictor: Torc
     scored, stored = fleet.test or fleet.holdout, summary["metrics"].get("loss")
     if scored is None or stored is None or job.method == "alone":
         return []
-    scorer = Scorer(predictor, None)
-    found = scorer.read(scorer.of_rows(scored, scored.rows)).metrics.get("loss", np.nan)
+    marking = Marking(None)
+    found = marking.read(tally_rows(predictor, marking, scored, scored.rows)).metrics.get("loss", np.nan)
     if np.isnan(found) or np.isclose(found, stored, rtol=1e-2, atol=1e-5):
         return []
     return [

@@ -1,11 +1,15 @@
 """`tierfed.inspect`."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from tierfed.core.data_options import DataOptions
 from tierfed.core.job import validated
+from tierfed.core.runs import replacing
+from tierfed.data.corpus import Request
 from tierfed.data.describe import describe
+from tierfed.data.load import read
 
 
 def entries_of(data: Any) -> list[Any]:
@@ -18,6 +22,15 @@ def entries_of(data: Any) -> list[Any]:
     return as_sources(data)
 
 
-def inspect(data: Any, **options: Any) -> dict[str, Any]:
-    """How `data` would be read: its rows, its columns and their types, and what is left out and why."""
-    return describe(entries_of(data), validated(DataOptions, options))
+def inspect(data: Any, *, schema: str | os.PathLike[str] | None = None, **options: Any) -> dict[str, Any]:
+    """How `data` would be read: its rows, its columns and their types, and what is left out and why.
+
+    With `schema`, also write the draft schema to that file.
+    """
+    entries, reading = entries_of(data), validated(DataOptions, options)
+    if schema is not None:
+        with replacing(Path(schema)) as scratch:
+            scratch.write_text(
+                read(entries, None, Request(reading)).schema.model_dump_json(indent=1), encoding="utf-8"
+            )
+    return describe(entries, reading)

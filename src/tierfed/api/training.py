@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tierfed.core import combinations, runs
+from tierfed.core import combinations
 from tierfed.core.errors import InputError
 from tierfed.core.events import Listener
 from tierfed.core.job import GIVEN, Job, read_job, validated
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from tierfed.api.model import Model
+    from tierfed.learn.finished import Finished
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,6 +56,31 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
+def job_of(
+    data: Any, options: dict[str, Any], default_out: Path | None = None
+) -> tuple[Job, Any, dict[str, Any]]:
+    """The job; the data, unless the job names it; and the other objects that no job file could hold."""
+    options, given = {name: value for name, value in options.items() if value is not None}, {}
+    if not isinstance(options.get("model", ""), str):
+        given["model"], options["model"] = options["model"], GIVEN
+    if isinstance(method := options.get("method"), type):
+        given["method"], options["method"] = method, f"{method.__module__}:{method.__qualname__}"
+    if "test" in options and not _is_path(options["test"]):
+        given["test"] = options.pop("test")
+
+    base, entries = validated(Job, {}), data if isinstance(data, list | tuple) else [data]
+    if isinstance(data, Job):
+        base, data = data, None
+    elif len(entries) == 1 and _is_path(entries[0]) and Path(entries[0]).suffix.lower() == ".toml":
+        base, data = read_job(Path(entries[0])), None
+    elif entries and all(map(_is_path, entries)):
+        options["data"], data = entries, None
+    asked = validated(
+        Job, {"out": default_out} | base.model_dump(exclude_unset=True, exclude_none=True) | options
+    )
+    return asked.anchored(Path.cwd()).model_copy(update={"out": asked.out}), data, given
+
+
 def train(
     data: Any = None,
     *,
@@ -76,27 +102,10 @@ def train(
     >>> train(devices, model=torch.nn.Linear(4, 2), rounds=5, lr=0.05).summary["rounds"]
     5
     """
-    options = {name: value for name, value in options.items() if value is not None}
-    given: dict[str, Any] = {"loss": loss}
-    if not isinstance(options.get("model", ""), str):
-        given["model"], options["model"] = options["model"], GIVEN
-    if isinstance(method := options.get("method"), type):
-        given["method"], options["method"] = method, f"{method.__module__}:{method.__qualname__}"
-    if "test" in options and not _is_path(options["test"]):
-        given["test"] = options.pop("test")
-
-    base, entries = validated(Job, {}), data if isinstance(data, list | tuple) else [data]
-    if isinstance(data, Job):
-        base, data = data, None
-    elif len(entries) == 1 and _is_path(entries[0]) and Path(entries[0]).suffix.lower() == ".toml":
-        base, data = read_job(Path(entries[0])), None
-    elif entries and all(map(_is_path, entries)):
-        options["data"], data = entries, None
-    asked = validated(
-        Job, {"out": default_out} | base.model_dump(exclude_unset=True, exclude_none=True) | options
-    )
-    job = asked.anchored(Path.cwd()).model_copy(update={"out": asked.out})
-
+    job, data, given = job_of(data, options, default_out)
+    if job.engine == "field":
+        raise InputError("A job for the field goes to its federation: tierfed submit. Or give engine local.")
+    given["loss"] = loss
     folder = None if (out := resume or job.out) is None else RunFolder(out)
     if resume and folder:
         job = _resumed(folder.job(), job)
@@ -105,6 +114,7 @@ def train(
         if folder:
             stack.enter_context(folder.locked() if resume else folder.created(job))
             if folder.finished:
+                folder.drop_checkpoint()
                 return _stored(folder, given.get("model"))
         if data is None and not job.data:
             again = "This run's data was given in Python: pass it again, with resume. " if resume else ""
@@ -134,20 +144,27 @@ def _stored(folder: RunFolder, model: Any) -> Result:
 
 
 def _train(job: Job, data: Any, given: dict[str, Any], folder: RunFolder | None, listen: Listener) -> Result:
-    from tierfed.api.model import Model
     from tierfed.learn.sources import as_source, as_sources
-    from tierfed.report.html import render
-    from tierfed.simulate import training
     from tierfed.simulate.inputs import Given
 
+    if job.networked:
+        from tierfed.deploy.processes.engine import train as run
+    else:
+        from tierfed.simulate.training import train as run
     test = given.pop("test", job.test)
     inputs = Given(as_sources(data), None if test is None else as_source(test), **given)
-    finished = training.train(job, inputs, folder, listen)
+    return keep(run(job, inputs, folder, listen), folder, inputs.loss)
+
+
+def keep(finished: "Finished", folder: RunFolder | None, loss: Callable[..., Any] | None) -> Result:
+    from tierfed.api.model import Model
+
     if folder:
+        from tierfed.report.html import render
+
         finished.save(folder, render(finished.summary, finished.history, finished.job.to_toml()))
-        (folder.path / runs.CHECKPOINT).unlink()
     return Result(
         finished.summary,
         finished.history,
-        lambda device: Model(finished.module(device), finished.schema, finished.card, inputs.loss),
+        lambda device: Model(finished.module(device), finished.schema, finished.card, loss),
     )

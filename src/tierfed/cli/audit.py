@@ -7,16 +7,18 @@ from pathlib import Path
 
 import click
 
+from tierfed.cli.output import JSON, MODEL
+
 
 @click.command()
 @click.argument("run")
 @click.argument("data", nargs=-1)
 @click.option("--test", metavar="DATA", help="The run's test data, if it has moved.")
-@click.option("--model", metavar="MODULE:FACTORY", help="For a run that was handed its module in Python.")
+@MODEL
 @click.option(
     "--out", metavar="FILE.html", help="The page, which holds real rows: RUN-audit.html, beside the run."
 )
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and nothing else.")
+@JSON
 def audit(
     run: str, data: tuple[str, ...], test: str | None, model: str | None, out: str | None, as_json: bool
 ) -> None:

@@ -1,27 +1,21 @@
 """The `tierfed` command. Each subcommand imports what it needs when it runs, so that help is instant."""
 
 import contextlib
-import json
-import os
 import sys
-import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
+from tierfed.cli import federation, jobs
 from tierfed.cli.audit import audit
 from tierfed.cli.flags import flags_of
+from tierfed.cli.output import JSON, MODEL, fresh_folder, reporting
 from tierfed.core.data_options import DataOptions, ReadOptions
 from tierfed.core.errors import InputError, TierfedError
 from tierfed.core.job import Job
 from tierfed.report.wording import printable
 
-_JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and nothing else.")
-_MODEL = click.option(
-    "--model", metavar="MODULE:FACTORY", help="For a run that was handed its module in Python."
-)
 _DEVICE = click.option("--device", metavar="NAME", help="Use this device's personal model.")
 
 
@@ -31,50 +25,32 @@ def cli() -> None:
     """Train one model across devices, edges and a cloud, on data that cannot be pooled."""
 
 
-@contextlib.contextmanager
-def _reporting(as_json: bool) -> Iterator[Callable[[Any, Callable[[Any], None]], None]]:
-    """Gives `show(result, for_people)`. With JSON, whatever a user's own code prints goes to standard error."""
-    stdout = sys.stdout
-
-    def show(result: Any, for_people: Callable[[Any], None]) -> None:
-        if as_json:
-            print(json.dumps(result), file=stdout)
-        else:
-            for_people(result)
-
-    with contextlib.redirect_stdout(sys.stderr if as_json else stdout):
-        yield show
-
-
-def _fresh_folder(name: str) -> Path:
-    return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
-
-
 @cli.command()
 @click.option("--out", metavar="DIR", help="Where the data and the three runs go: a new folder in runs/.")
-@_JSON
+@JSON
 def demo(out: str | None, as_json: bool) -> None:
     """Three factories predict machine failures. Needs no download."""
     from tierfed.api.demo import demo as run_demo
     from tierfed.report import terminal
     from tierfed.report.progress import progress_bar
 
-    with _reporting(as_json) as show:
+    with reporting(as_json) as show:
         with progress_bar(lines=0) as listen:
-            summaries = run_demo(Path(out) if out else _fresh_folder("demo"), listen)
+            summaries = run_demo(Path(out) if out else fresh_folder("demo"), listen)
         show(summaries, terminal.comparison)
 
 
 @flags_of(DataOptions, without=("holdout", "validation", "devices", "partition", "seed"))
 @cli.command()
 @click.argument("data", nargs=-1, required=True)
-@_JSON
+@click.option("--schema", metavar="FILE", help="Also write the draft schema, to edit and give to submit.")
+@JSON
 def inspect(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Show how data is read, and what is left out and why."""
     from tierfed.api.inspection import inspect as describe
     from tierfed.report import terminal
 
-    with _reporting(as_json) as show:
+    with reporting(as_json) as show:
         show(describe(data, **options), terminal.inspection)
 
 
@@ -82,7 +58,7 @@ def inspect(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
 @cli.command()
 @click.argument("data", nargs=-1, metavar="DATA... | JOB.toml")
 @click.option("--resume", metavar="RUN", help="Go on with a run that was stopped.")
-@_JSON
+@JSON
 def train(data: tuple[str, ...], resume: str | None, as_json: bool, **options: Any) -> None:
     """Train a model.
 
@@ -93,10 +69,10 @@ def train(data: tuple[str, ...], resume: str | None, as_json: bool, **options: A
     from tierfed.report import terminal
     from tierfed.report.progress import progress_bar
 
-    with _reporting(as_json) as show:
+    with reporting(as_json) as show:
         with progress_bar() as listen:
             result = run_job(
-                data or None, resume=resume, on_event=listen, default_out=_fresh_folder("run"), **options
+                data or None, resume=resume, on_event=listen, default_out=fresh_folder("run"), **options
             )
         show(result.summary, terminal.summary)
 
@@ -105,15 +81,15 @@ def train(data: tuple[str, ...], resume: str | None, as_json: bool, **options: A
 @cli.command()
 @click.argument("run")
 @click.argument("data")
-@_MODEL
+@MODEL
 @_DEVICE
-@_JSON
+@JSON
 def evaluate(run: str, data: str, as_json: bool, **options: Any) -> None:
     """Score a run's model on labelled data."""
     from tierfed.api.model import evaluate as score
     from tierfed.report import terminal
 
-    with _reporting(as_json) as show:
+    with reporting(as_json) as show:
         show(score(run, data, **options), terminal.evaluation)
 
 
@@ -122,7 +98,7 @@ def evaluate(run: str, data: str, as_json: bool, **options: Any) -> None:
 @click.argument("run")
 @click.argument("data")
 @click.option("--out", metavar="FILE", help="The CSV file to write, in place of standard output.")
-@_MODEL
+@MODEL
 @_DEVICE
 def predict(
     run: str, data: str, out: str | None, model: str | None, device: str | None, **options: Any
@@ -140,7 +116,7 @@ def predict(
 @cli.command()
 @click.argument("run")
 @click.argument("file", metavar="FILE.onnx")
-@_MODEL
+@MODEL
 @_DEVICE
 def export(run: str, file: str, **options: Any) -> None:
     """Write a run's model as ONNX, with its schema beside it."""
@@ -157,17 +133,18 @@ def export(run: str, file: str, **options: Any) -> None:
 @click.option(
     "--privacy-unit", "unit", type=click.Choice(["record", "device"]), default="record", show_default=True
 )
-@_JSON
+@JSON
 def budget(data: str, as_json: bool, **options: Any) -> None:
     """Show or cap the privacy that a data set has spent."""
     from tierfed.api.budget import budget as look_up
     from tierfed.report import terminal
 
-    with _reporting(as_json) as show:
+    with reporting(as_json) as show:
         show(look_up(data, **options), terminal.budget)
 
 
-cli.add_command(audit)
+for command in (audit, *federation.COMMANDS, *jobs.COMMANDS):
+    cli.add_command(command)
 
 
 def main() -> None:
@@ -177,7 +154,14 @@ def main() -> None:
         error.show()
         sys.exit(2)
     except click.Abort:
-        sys.exit("Stopped. An unfinished run goes on with: tierfed train --resume RUN")
+        sys.exit(
+            "Stopped."
+            + " An unfinished run goes on with: tierfed train --resume RUN" * ("train" in sys.argv[1:2])
+        )
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        sys.exit("Error: This command needs PyTorch. Install tierfed in place of tierfed-lite.")
     except (TierfedError, OSError) as error:
         click.echo(f"Error: {printable(str(error))}", err=True)
         wrong_path = FileNotFoundError | IsADirectoryError | NotADirectoryError | PermissionError

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tierfed.core.errors import InputError
-from tierfed.core.job import Job
+from tierfed.core.job import SIMULATED, Job
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,28 @@ REFUSALS = (
         "Raise min_group above colluders",
     ),
     Refusal(
+        "pooled, alone, fedbuff or personalize_epochs over a network",
+        lambda job: (
+            job.networked and (not job.federated or job.method == "fedbuff" or job.personalize_epochs)
+        ),
+        "they run only in one process",
+        "Use the local engine",
+    ),
+    Refusal(
+        "drop_rate, slow_share, liar_share, churn or the cohort executor over a network",
+        lambda job: (
+            job.networked and (job.executor == "cohort" or any(getattr(job, name) for name in SIMULATED))
+        ),
+        "they are for simulated devices",
+        "Use the local engine",
+    ),
+    Refusal(
+        "budget over a network",
+        lambda job: job.networked and job.budget,
+        "a job cannot set a device's budget",
+        "Have the data's owner run: tierfed budget DATA --epsilon X",
+    ),
+    Refusal(
         "momentum with adam",
         lambda job: job.momentum and job.optimizer == "adam",
         "adam has its own",
@@ -108,7 +130,7 @@ REFUSALS = (
         "int8 with masked or paillier aggregation",
         lambda job: job.compress == "int8" and _secure(job),
         "hidden sums need wide integers on one scale, so no bytes would be saved",
-        "Leave out compress",
+        "Leave out compress, or set aggregation to plain",
     ),
     Refusal(
         "a robust rule over masked devices",

@@ -19,6 +19,7 @@ MODELS = ("auto", "linear", "mlp", "cnn", "cnn1d")
 METHODS = ("fedavg", "fedprox", "fedadam", "fedyogi", "scaffold", "fedbuff", "pooled", "alone")
 FORMAT = 1
 MOST_MASKED = 32
+SIMULATED = ("drop_rate", "slow_share", "liar_share", "churn")
 GIVEN = "python:given"  # The `model` of a job whose module or factory was handed to `tierfed.train`.
 
 
@@ -70,7 +71,7 @@ class Job(DataOptions):
     compress: Literal["none", "int8"] = _option("none", "How updates and models travel.")
 
     aggregation: Literal["auto", "plain", "masked", "paillier"] = _option(
-        "auto", "How sums hide their parts. auto is plain while updates stay in one process."
+        "auto", "How sums hide their parts. auto is masked whenever updates leave the process."
     )
     min_group: int = _option(3, "The fewest devices in a sum that a server may open.", ge=3, le=16)
     group_size: int | None = _option(None, "The most devices that mask together: 32.", ge=3, le=MOST_MASKED)
@@ -91,7 +92,9 @@ class Job(DataOptions):
     norm_bound: float | None = _option(None, "The bound for the norm rule; from the median norm.", gt=0)
     trust: Names = _option((), "Devices never to isolate. With resume, it lets isolated ones back in.")
 
-    deadline: float | None = _option(None, "Simulated seconds that an edge waits for updates.", gt=0)
+    deadline: float | None = _option(
+        None, "Seconds that an edge waits for updates; simulated ones in one process.", gt=0
+    )
     quorum: float = _option(
         0, "The share of invited devices that a turn needs in order to count.", ge=0, le=1
     )
@@ -106,7 +109,9 @@ class Job(DataOptions):
         0, "Simulate: the share of devices that join late, leave early or move.", ge=0, le=1
     )
 
-    engine: Literal["local"] = _option("local", "Where the job runs.")
+    engine: Literal["local", "processes", "field"] = _option(
+        "local", "processes is a real federation on loopback; field is what submit uses."
+    )
     executor: Literal["auto", "eager", "cohort"] = _option("auto", "One device at a time, or all at once.")
     accelerator: Literal["auto", "cpu", "cuda"] = _option("auto", "auto is CUDA when present.")
 
@@ -124,9 +129,15 @@ class Job(DataOptions):
         return self.method not in ("pooled", "alone")
 
     @property
+    def networked(self) -> bool:
+        return self.engine != "local"
+
+    @property
     def protection(self) -> str:
         """The aggregation in force."""
-        return "plain" if self.aggregation == "auto" else self.aggregation
+        if self.aggregation != "auto":
+            return self.aggregation
+        return "masked" if self.networked else "plain"
 
     @property
     def unit(self) -> Literal["record", "device"] | None:
@@ -151,17 +162,24 @@ class Job(DataOptions):
         return tomli_w.dumps({"format": FORMAT} | self.model_dump(exclude_none=True, exclude={"out"}))
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid UTF-8 TOML: {error}.") from error
+
+
+def job_from(options: dict[str, Any], source: object) -> Job:
+    if (version := options.pop("format", FORMAT)) != FORMAT:
+        raise InputError(f"{source} has format {version}, and this release reads {FORMAT}. Upgrade tierfed.")
+    return validated(Job, options)
+
+
 def read_job(path: Path) -> Job:
     """A job file. Paths in it are relative to the file."""
-    try:
-        options = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read the job file {path}: {error.strerror}. Check the path.") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"The job file {path} is not valid UTF-8 TOML: {error}.") from error
-    if (version := options.pop("format", FORMAT)) != FORMAT:
-        raise InputError(f"{path} has format {version}, and this release reads {FORMAT}. Upgrade tierfed.")
-    return validated(Job, options).anchored(path.parent)
+    return job_from(read_toml(path), path).anchored(path.parent)
 
 
 Model = TypeVar("Model", bound=Options)

@@ -20,8 +20,7 @@ class Outcome:
 
     update: Floats  # The weighted mean of the devices' updates.
     extra: Floats  # The same for whatever `Method.extra` sent.
-    devices: Ids
-    share: float  # Their share of the whole fleet's weight.
+    share: float  # Those devices' share of the whole fleet's weight.
 
 
 class Method:
@@ -32,13 +31,17 @@ class Method:
 
     pull = 0.0  # Devices add pull * (weights - starting weights) to every gradient.
     extra_size = 0  # The length of what `extra` returns.
-    broadcast_size = 0  # Values sent down with the model, for the count of traffic.
+    broadcast: tuple[str, ...] = ()  # The entries of `state` that the cloud sends down with the model.
 
     def __init__(self, job: Job, size: int, devices: int) -> None:
         self.job = job
         self.server_lr = 1.0 if job.server_lr is None else job.server_lr
         self.beta = job.server_momentum or 0.0
         self.state: dict[str, Array] = {"velocity": np.zeros(size)} if self.beta else {}
+
+    @property
+    def broadcast_size(self) -> int:
+        return sum(self.state[name].size for name in self.broadcast)
 
     @property
     def drifts(self) -> bool:
@@ -51,6 +54,9 @@ class Method:
     def extra(self, devices: Ids, updates: Floats, steps: Ids, lr: float) -> Floats:
         """On devices: a row for each, summed along with the updates and under the same protection."""
         raise NotImplementedError
+
+    def counted(self, devices: Ids) -> None:
+        """On devices: their last upload made it into the model."""
 
     def step(self, outcome: Outcome) -> Floats:
         """On the cloud: the change to the model."""
@@ -103,9 +109,11 @@ class Scaffold(Method):
 
     def __init__(self, job: Job, size: int, devices: int) -> None:
         super().__init__(job, size, devices)
-        self.extra_size = self.broadcast_size = size
-        self.state |= {"control": np.zeros(size), "own": np.zeros((devices, size), np.float32)}
-        self._pending: dict[int, Floats] = {}
+        self.extra_size, self.broadcast = size, ("control",)
+        self.state |= {
+            "control": np.zeros(size),
+            **{name: np.zeros((devices, size), np.float32) for name in ("own", "sent")},
+        }
 
     def drift(self, devices: Ids) -> Floats:
         rows: Floats = self.state["control"] - self.state["own"][devices]
@@ -113,14 +121,14 @@ class Scaffold(Method):
 
     def extra(self, devices: Ids, updates: Floats, steps: Ids, lr: float) -> Floats:
         changes: Floats = -self.state["control"] - updates / (steps[:, None] * lr)
-        self._pending.update(zip(devices.tolist(), changes, strict=True))
+        self.state["sent"][devices] = changes
         return changes
 
+    def counted(self, devices: Ids) -> None:
+        # Only now do they move their own variate, so that the server's stays the mean of all.
+        self.state["own"][devices] += self.state["sent"][devices]
+
     def step(self, outcome: Outcome) -> Floats:
-        # Only devices that were counted move their own variate, so that the server's stays their mean.
-        for device in outcome.devices.tolist():
-            self.state["own"][device] += self._pending.get(device, 0)
-        self._pending.clear()
         self.state["control"] = self.state["control"] + outcome.share * outcome.extra
         return super().step(outcome)
 

@@ -1,5 +1,6 @@
 """Scores from tallies. A tally is a sum over rows, so devices' tallies add up under any protection."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -130,6 +131,11 @@ class Numbers:
     scale: float = 1.0
     bins: int = 0  # In the histogram of residuals; 0 for none.
     bound: float = np.inf  # On labels and errors, which privacy needs.
+
+    @classmethod
+    def of(cls, unscale: Callable[[Array], Array]) -> "Numbers":
+        centre, one = unscale(np.array([0.0, 1.0])).tolist()
+        return cls(centre, one - centre)
 
     @property
     def _cuts(self) -> Floats:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +21,8 @@ HISTORY, REPORT, SUMMARY, CHECKPOINT = (
     "summary.json",
     "checkpoint.safetensors",
 )
-_FILES = (JOB, SCHEMA, MODEL, PERSONAL, HISTORY, REPORT, SUMMARY, CHECKPOINT)
+FEDERATION = ".federation"  # The checkpoint of `--engine processes`.
+_FILES = (FEDERATION, JOB, SCHEMA, MODEL, PERSONAL, HISTORY, REPORT, SUMMARY, CHECKPOINT)
 
 
 def check_format(version: Any, path: Path) -> None:
@@ -87,14 +89,19 @@ class RunFolder:
                 yield
                 return
             except InputError as error:
-                if (self.path / CHECKPOINT).exists():
+                if any((self.path / name).exists() for name in (CHECKPOINT, f"{FEDERATION}/cast.json")):
                     raise
                 refusal = error
                 (self.path / JOB).unlink()
+                self.drop_checkpoint()
         (self.path / ".lock").unlink(missing_ok=True)
         if not existed:
             self.path.rmdir()
         raise refusal
+
+    def drop_checkpoint(self) -> None:
+        (self.path / CHECKPOINT).unlink(missing_ok=True)
+        shutil.rmtree(self.path / FEDERATION, ignore_errors=True)
 
     def job(self) -> Job:
         if not (self.path / JOB).is_file():

@@ -27,7 +27,7 @@ def store(path: Path, arrays: Mapping[str, Array], header: Mapping[str, Any]) ->
 
 def restore(path: Path, framework: str = "numpy") -> tuple[dict[str, Any], dict[str, Any]]:
     try:
-        with safe_open(path, framework) as file:  # type: ignore[no-untyped-call]
+        with safe_open(path, framework) as file:
             header = json.loads((file.metadata() or {})["tierfed"])
             check_format(header.get("format"), path)
             return {name: file.get_tensor(name) for name in file.keys()}, header  # noqa: SIM118 (not a dict)

@@ -43,9 +43,10 @@ class Assignment:
     epochs: float
     lr: float
     drift: Callable[[Ids], Floats] | None = None  # Rows that these devices add to every gradient.
+    slot: int = 0  # Added to device numbers for their seeds, by a real device that holds only its own rows.
 
     def keys(self, seed: int, devices: Ids) -> Keys:
-        return derive(seed, Purpose.TRAINING, self.turn, devices)
+        return derive(seed, Purpose.TRAINING, self.turn, devices + self.slot)
 
 
 @dataclass(frozen=True)

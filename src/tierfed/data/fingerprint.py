@@ -2,11 +2,14 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 
 import numpy as np
 
 from tierfed.core.arrays import Array, Floats
+from tierfed.core.batches import counting
+from tierfed.core.seeds import derive, uniform
 from tierfed.data.fleet import Inputs
 
 
@@ -42,3 +45,30 @@ def _mix(bits: Array) -> Array:
         bits ^= bits >> np.uint64(31)
         bits *= np.uint64(multiplier)
     return bits
+
+
+def of_each_row(*arrays: Array) -> Array:
+    """A 64-bit hash of each row's bytes, across `arrays`."""
+    hashes = np.zeros(len(arrays[0]), np.uint64)
+    for array in arrays:
+        flat = np.ascontiguousarray(array).reshape(len(array), math.prod(array.shape[1:]))
+        words = flat.view(f"u{flat.itemsize}").astype(np.uint64)
+        hashes = derive(hashes, _mix(words + derive(1, np.arange(flat.shape[1]))).sum(axis=1))
+    return hashes
+
+
+def lots(x: Inputs, y: Array, sources: Array, seed: int) -> Callable[[int], Floats]:
+    """For a purpose, a number in [0, 1) for each row, which adding or removing other rows does not change.
+
+    Equal rows are numbered in turn, so that they draw different lots. Removing one removes the last.
+    """
+
+    @cache
+    def keys() -> Array:
+        contents = np.concatenate([of_each_row(block) for block in blocks(x, 0, len(y))])
+        hashes = derive(seed, contents, of_each_row(y, sources))
+        order = np.argsort(hashes)
+        hashes[order] = derive(hashes[order], counting(np.unique(hashes, return_counts=True)[1]))
+        return hashes
+
+    return lambda purpose: uniform(derive(keys(), purpose))

@@ -94,7 +94,8 @@ class Loaded:
             block = train.x[rows]
             if len(schema.shape) > 1:
                 # Multiples of the golden ratio spread the places evenly over the picture.
-                places = ((rows[:, None] * spots + np.arange(spots)) * 0.6180339887 % 1 * area).astype(
+                marks = (fingerprint.of_each_row(block) % 2**20).astype(np.int64) if survey.private else rows
+                places = ((marks[:, None] * spots + np.arange(spots)) * 0.6180339887 % 1 * area).astype(
                     np.intp
                 )
                 channels = block.reshape(len(rows), schema.shape[0], area)
@@ -166,7 +167,7 @@ def _fleet(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fleet
     assert y is not None
     tensors = schema.kind == "tensor"
     rows = np.arange(len(y)) if tensors else _labelled_rows(y, "The data", request)
-    if not tensors and not schema.fitted:
+    if not tensors and request.schema is None:
         _check_variety(y if len(rows) == len(y) else y[rows], schema)
     holdout = options.holdout if options.holdout is not None else 0 if tensors or corpus.test else 0.2
     validation, partition = options.validation or 0, Partition.parse(options.partition)
@@ -175,8 +176,10 @@ def _fleet(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fleet
     classes = narrow(np.maximum(y, 0)) if y.ndim == 1 and y.dtype.kind == "i" else None
     order = rows if request.private else shuffled(rows, partition, shuffling)
     order = order if classes is None else sorted_by(classes, order)
+    source_of = np.repeat(narrow(np.arange(len(sources))), corpus.sizes)
+    lots = fingerprint.lots(corpus.x, y, source_of, options.seed) if request.private else None
     if len(sources) > 1:
-        owners, names = np.repeat(np.arange(len(sources)), corpus.sizes), device_names(sources)
+        owners, names = source_of, device_names(sources)
     elif corpus.groups:
         owners, names = corpus.groups
         if options.devices not in (None, len(names)):
@@ -196,9 +199,9 @@ def _fleet(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fleet
                 "Use iid or by:COLUMN."
             )
         classes = np.zeros(len(y), np.uint8) if classes is None else classes
-        owners = deal(partition, devices, classes, order, dealing, private=request.private)
+        owners = deal(partition, devices, classes, order, dealing, lots)
         names = [f"device{number}" for number in range(1, devices + 1)]
-    roles = set_aside(owners, order, holdout, validation, splitting, private=request.private)
+    roles = set_aside(owners, order, holdout, validation, splitting, lots)
     del order, classes
 
     def shards(role: int) -> Shards | None:

@@ -1,8 +1,10 @@
 """Deals rows to devices, and sets some of each device's rows aside.
 
-Ordinarily shares are exact and stratified by class. Under privacy each row draws its own lot, so that
+Ordinarily shares are exact and stratified by class. Under privacy each row draws its own lot from its content, so that
 nothing about it depends on any other row.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from tierfed.core.data_options import Partition
 from tierfed.core.errors import InputError
 
 TRAIN, VALIDATION, HOLDOUT = range(3)
+Lots = Callable[[int], Floats] | None  # Under privacy, `fingerprint.lots`.
 _NEIGHBOURS = 1 << 15
 
 
@@ -34,19 +37,19 @@ def shuffled(rows: Ids, partition: Partition, rng: np.random.Generator) -> Ids:
 
 
 def deal(
-    partition: Partition, devices: int, classes: Ids, order: Ids, rng: np.random.Generator, *, private: bool
+    partition: Partition, devices: int, classes: Ids, order: Ids, rng: np.random.Generator, lots: Lots
 ) -> Ids:
     """Each row's device. `order` has the rows to deal, sorted by class and shuffled within each."""
     turns = narrow(np.arange(devices))
     owners: Array = np.zeros(len(classes), turns.dtype)
     if partition.kind == "iid":
-        if private:
-            return rng.integers(devices, size=len(classes))
+        if lots and devices > 1:
+            return (lots(TRAIN) * devices).astype(np.int64)
         owners[order] = np.tile(turns, -(-len(order) // devices))[: len(order)]
         return owners
 
     count = int(classes.max()) + 1
-    lots = rng.random(len(classes))
+    drawn = lots(TRAIN) if lots else None
     holders = _holders(int(partition.amount), devices, count, rng) if partition.kind == "classes" else None
     bounds = np.searchsorted(classes[order], np.arange(count + 1))
     for label in range(count):
@@ -55,7 +58,7 @@ def deal(
             shares = rng.dirichlet(np.full(devices, partition.amount))
         else:
             shares = (holders == label).any(axis=1).astype(np.float64)
-        places = lots[rows] if private else (np.arange(len(rows)) + 0.5) / max(len(rows), 1)
+        places = (np.arange(len(rows)) + 0.5) / max(len(rows), 1) if drawn is None else drawn[rows]
         edges = np.cumsum(shares)
         owners[rows] = np.searchsorted(edges / edges[-1], places, side="right")
     return owners
@@ -74,18 +77,15 @@ def _holders(each: int, devices: int, classes: int, rng: np.random.Generator) ->
 
 
 def set_aside(
-    owners: Ids, order: Ids, holdout: float, validation: float, rng: np.random.Generator, *, private: bool
+    owners: Ids, order: Ids, holdout: float, validation: float, rng: np.random.Generator, lots: Lots
 ) -> Array:
     """TRAIN, VALIDATION or HOLDOUT for each row. `validation` is a share of what `holdout` leaves."""
     roles = np.full(len(owners), TRAIN, np.uint8)
-    rows = sorted_by(owners, order) if (holdout or validation) and not private else order
+    rows = sorted_by(owners, order) if (holdout or validation) and not lots else order
     # Each role has its own stream, so that asking for validation rows never moves the held-out ones.
     for role, share, stream in zip((HOLDOUT, VALIDATION), (holdout, validation), rng.spawn(2), strict=True):
         if share:
-            if private:
-                taken = stream.random(len(owners))[rows] < share
-            else:
-                taken = _evenly(np.bincount(owners[rows]), share, stream)
+            taken = lots(role)[rows] < share if lots else _evenly(np.bincount(owners[rows]), share, stream)
             roles[rows[taken]] = role
             rows = rows[~taken]
     return roles

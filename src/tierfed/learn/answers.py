@@ -9,6 +9,7 @@ from torch import nn
 
 from tierfed.core.arrays import Array, Floats
 from tierfed.core.errors import InputError
+from tierfed.core.marking import Marking, in_detail
 from tierfed.core.metrics import Classes, Scores, as_logits, probabilities
 from tierfed.data.labels import labelled
 from tierfed.data.schema import Schema
@@ -17,7 +18,7 @@ from tierfed.learn.executors import torch_device
 from tierfed.learn.inference import TorchPredictor
 from tierfed.learn.network import Network
 from tierfed.learn.saved import Card
-from tierfed.learn.scoring import Scorer, in_detail, pieces, rule_for
+from tierfed.learn.scoring import pieces, rule_for, tally_batch
 from tierfed.learn.setting import keep_freed_memory
 from tierfed.learn.step import Loss, Objective
 
@@ -31,7 +32,7 @@ class Answers:
         self._predictor = TorchPredictor(Network(module, torch_device("auto")), Objective(loss))
 
     def score(self, batches: Iterable[Batch]) -> Scores:
-        scorer, tally = None, np.zeros(1)
+        marking, tally = None, np.zeros(1)
         for batch in batches:
             assert batch.y is not None
             scored = (
@@ -41,15 +42,15 @@ class Answers:
             )
             for rows in pieces(batch.x, scored):
                 x, y = batch.x[rows], batch.y[rows]
-                if scorer is None:
+                if marking is None:
                     rule = rule_for(self._schema, self._predictor.outputs_and_loss(x, y)[0], y)
                     if isinstance(rule, Classes):
                         rule = replace(rule, rare=self._card.rare, threshold=self._card.threshold)
-                    scorer = Scorer(self._predictor, in_detail(rule))
-                tally = tally + scorer.of_batch(x, y)
-        if scorer is None:
+                    marking = Marking(in_detail(rule))
+                tally = tally + tally_batch(self._predictor, marking, x, y)
+        if marking is None:
             raise InputError("There are no labelled rows to score. Give data that has the label.")
-        return scorer.read(tally)
+        return marking.read(tally)
 
     def columns(self, batches: Iterable[Batch]) -> Iterator[dict[str, Any]]:
         for batch in batches:

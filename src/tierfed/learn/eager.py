@@ -14,15 +14,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from tierfed.core.arrays import Ids
+from tierfed.core.arrays import Floats, Ids
 from tierfed.core.batches import plan_batches
 from tierfed.core.seeds import Keys, derive
 from tierfed.core.work import Assignment, PrivateSteps, Trained
 from tierfed.learn.clipping import ClippedGradient
 from tierfed.learn.dropout import seeded_dropout
+from tierfed.learn.plans.private import private_gradients
 from tierfed.learn.setting import Setting, seeded, threads
 from tierfed.learn.step import Descent
-from tierfed.privacy.noise import noised, poisson_sample
 
 
 @dataclass(frozen=True)
@@ -114,15 +114,15 @@ class Worker:
 
     def _private_gradients(self, device: int, private: PrivateSteps) -> Iterator[list[Tensor]]:
         network, shards = self._network, self._setting.shards
-        held = shards.of(device)
-        for _ in range(private.steps):
-            rows = held[poisson_sample(len(held), private.rate)]
+
+        def clipped_sum(rows: Ids) -> Floats:
             with torch.enable_grad():
                 sums = self._clipped(
                     network.tensor(shards.x[rows]), network.labels(shards.y[rows]), private.clip
                 )
-            flat = torch.cat([part.reshape(-1).to(network.dtype) for part in sums]).cpu().numpy()
-            yield network.split(noised(flat, private.noise * private.clip) / private.divisor)
+            return torch.cat([part.reshape(-1).to(network.dtype) for part in sums]).cpu().numpy()
+
+        return map(network.split, private_gradients(shards.of(device), private, clipped_sum))
 
     def _randomness(self, key: Keys) -> AbstractContextManager[object]:
         stack = ExitStack()

@@ -18,7 +18,8 @@ Loss = Callable[[Any, Tensor], Tensor]
 
 def scores_of(outputs: Any) -> Tensor:
     """The tensor to score, from a model that may return a tuple or an object with `logits`."""
-    scores: Tensor = getattr(outputs, "logits", outputs[0] if isinstance(outputs, tuple | list) else outputs)
+    first: Any = outputs[0] if isinstance(outputs, tuple | list) else outputs
+    scores: Tensor = getattr(outputs, "logits", first)
     return scores if scores.dtype in (torch.float32, torch.float64) else scores.float()
 
 

@@ -42,7 +42,9 @@ def check_lifetime_budgets(job: Job, budgets: dict[Unit, float]) -> None:
 
 
 class Guard:
-    def __init__(self, budget: Budget, holders: list[str], path: Path | None, job_id: str | None) -> None:
+    def __init__(
+        self, budget: Budget, holders: dict[int, str], path: Path | None, job_id: str | None
+    ) -> None:
         """`holders` has the fingerprint of each device's data set. With no `path` the ledger is in memory."""
         self.budget, self._holders, self.id = budget, holders, job_id or secrets.token_hex(16)
         self._ledger = Ledger(path)
@@ -67,7 +69,7 @@ class Guard:
     def lifetime(self) -> float | None:
         unit, _, delta = self._terms
         return (
-            max(self._ledger.lifetime(f, unit, delta) for f in set(self._holders))
+            max(self._ledger.lifetime(f, unit, delta) for f in set(self._holders.values()))
             if self._ledger.path
             else None
         )
@@ -76,7 +78,7 @@ class Guard:
         """Refuse now, before anything is released, a new job that the data cannot afford."""
         unit, _, delta = self._terms
         if cap := self.budget.job.budget:
-            for fingerprint in set(self._holders):
+            for fingerprint in set(self._holders.values()):
                 self._ledger.set_budget(fingerprint, unit, cap, delta)
         self.adopt(self.budget)
         self._ledger.release(self.id)
@@ -85,12 +87,12 @@ class Guard:
         """Reserve a whole plan."""
         self.budget = budget
         unit, epsilon, delta = self._terms
-        self._ledger.approve(self.id, unit, self._holders, budget.plan, epsilon, delta)
+        self._ledger.approve(self.id, unit, self._holders.values(), budget.plan, epsilon, delta)
 
     def pay(self, charge: Charge, devices: Iterable[int] | None = None) -> None:
         """Charge these devices, or all. Raises `BudgetSpent` if any cannot afford it."""
         unit, epsilon, delta = self._terms
-        holders = [(self._holders[d], d) for d in (range(len(self._holders)) if devices is None else devices)]
+        holders = [(self._holders[d], d) for d in (self._holders if devices is None else devices)]
         self._ledger.spend(self.id, unit, holders, [charge], limit=epsilon, delta=delta)
 
     def concealed(self, digests: list[str]) -> list[str]:

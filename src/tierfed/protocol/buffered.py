@@ -33,7 +33,7 @@ class Buffer:
         free = candidates[
             (self.state["version"][candidates] == IDLE) & ~np.isin(candidates, list(self._held))
         ]
-        started = free[: self._concurrency - len(self.training)]
+        started: Ids = free[: self._concurrency - len(self.training)]
         self.state["version"][started] = version
         return started
 

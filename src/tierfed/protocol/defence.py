@@ -1,10 +1,11 @@
 """The cloud's answer to lying devices: a robust rule each round, and isolation of repeat offenders."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from tierfed.core.arrays import Ids
+from tierfed.core.arrays import Array, Ids
 from tierfed.core.errors import InputError, nearest
 from tierfed.core.job import Job
 from tierfed.core.sums import Partial
@@ -13,24 +14,27 @@ from tierfed.privacy.robust import combine, fewest_parts, outliers
 
 
 class Defence:
-    def __init__(self, job: Job, names: list[str], parts: int) -> None:
-        """`parts` is how many devices, or masked groups, a full round compares."""
+    def __init__(self, job: Job, names: list[str]) -> None:
         assert job.robust != "none"
         self._job, self._rule, self._names = job, job.robust, names
         self._fewest = fewest_parts(job.robust, job.robust_share, bound=job.norm_bound)
+        for name in job.trust:
+            if name not in names:
+                raise InputError(f"There is no device {name!r} to trust.{nearest(name, names)}")
+        self.isolation, self._trusted = Isolation(len(names)), [names.index(name) for name in job.trust]
+        self.isolation.trust(self._trusted)
+
+    def require(self, parts: int) -> None:
+        """`parts` is how many devices, or masked groups, a full round compares."""
         if parts < self._fewest:
             raise InputError(
-                f"The {job.robust} rule needs {self._fewest} {job.robust_over} to compare, and a round here has "
+                f"The {self._rule} rule needs {self._fewest} {self._job.robust_over} to compare, and a round here has "
                 f"{parts}. Add devices to the round, make groups smaller, or use the norm rule with a norm_bound."
             )
-        self.isolation = Isolation(len(names))
-        self.trust()
 
-    def trust(self) -> None:
-        for name in self._job.trust:
-            if name not in self._names:
-                raise InputError(f"There is no device {name!r} to trust.{nearest(name, self._names)}")
-        self.isolation.trust([self._names.index(name) for name in self._job.trust])
+    def restore(self, state: Mapping[str, Array]) -> None:
+        self.isolation.restore(state)
+        self.isolation.trust(self._trusted)
 
     @property
     def isolated_names(self) -> list[str]:

@@ -21,6 +21,12 @@ class Facts:
     isolated: list[int] = field(default_factory=list)
     why_unchanged: str | None = None
 
+    def too_few(self, counted: int, invited: int) -> None:
+        some = f"only {counted} of {invited} devices' updates could be used"
+        self.why_unchanged = (
+            some if counted else "no usable update came in, or no group had enough left to open its sum"
+        )
+
 
 def listed(names: list[str]) -> str:
     more = len(names) - _MOST_NAMED

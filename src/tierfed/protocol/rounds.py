@@ -33,6 +33,10 @@ def most_invitations(rounds: int, devices: int, count: int | None) -> int:
     return math.ceil(rounds / (devices // min(count or devices, devices)))
 
 
+def needed(invited: int, quorum: float) -> int:
+    return max(math.ceil(quorum * invited - 1e-9), 1)
+
+
 @dataclass(frozen=True)
 class Turn:
     """One wait for updates. It ends when every invited device has been heard of, or at the deadline."""
@@ -45,9 +49,14 @@ class Turn:
 
     @classmethod
     def open(cls, invited: Ids, now: float, *, patience: float | None, quorum: float) -> "Turn":
-        needed = max(math.ceil(quorum * len(invited) - 1e-9), 1)
         deadline = math.inf if patience is None else now + patience
-        return cls(invited, deadline, needed, np.full(len(invited), np.inf), np.zeros(len(invited), bool))
+        return cls(
+            invited,
+            deadline,
+            needed(len(invited), quorum),
+            np.full(len(invited), np.inf),
+            np.zeros(len(invited), bool),
+        )
 
     def hear(self, devices: Ids, now: Floats, *, succeeded: Flags) -> "Turn":
         """Take in updates and failures. Those that are late, repeated or not invited change nothing."""

@@ -12,6 +12,7 @@ from tierfed.core.methods import Method, Outcome
 from tierfed.core.sums import Partial
 from tierfed.core.work import Trained
 from tierfed.privacy.noise import clip_rows, noised
+from tierfed.protocol.journal import Facts
 
 _LARGEST_LOSS = 1e3  # Any sum can carry this, so a huge loss never costs a device its place in a round.
 
@@ -95,21 +96,26 @@ class EdgeRound:
     def model(self, cloud: Floats) -> Floats:
         return (cloud + self.moved[: len(cloud)]).astype(cloud.dtype)
 
-    def partial(self, layout: Layout) -> Partial:
-        """What goes up. Updates add over the turns, and losses average."""
+    def partial(self, length: int) -> Partial:
+        """What goes up. The first `length` values add over the turns, and the rest, the loss, average."""
         total = self.moved * self.weight
-        total[layout.model :] /= self.turns
+        total[length:] /= self.turns
         return Partial(total, self.weight, self.devices)
 
 
 def cloud_step(
-    method: Method, layout: Layout, weights: Floats, total: Partial, share: float
-) -> Floats | None:
-    """The next model, or None if it would not be finite. `share` is `total`'s part of the fleet's weight."""
-    change = total.mean
-    outcome = Outcome(change[: layout.trainable], change[layout.weights : layout.model], total.devices, share)
-    stepped = weights.copy()
+    method: Method, layout: Layout, weights: Floats, total: Partial, share: float, facts: Facts
+) -> Floats:
+    """The next model, or the same if that would not be finite. `share` is `total`'s part of the fleet's weight."""
+    change, stepped = total.mean, weights.copy()
     with np.errstate(all="ignore"):
-        stepped[: layout.trainable] += method.step(outcome)
+        stepped[: layout.trainable] += method.step(
+            Outcome(change[: layout.trainable], change[layout.weights : layout.model], share)
+        )
         stepped[layout.trainable :] += change[layout.trainable : layout.weights]
-    return stepped if np.isfinite(stepped).all() else None
+    facts.loss = float(change[-1]) if layout.loss else None
+    if not np.isfinite(stepped).all():
+        facts.why_unchanged = "the cloud's step was not finite"
+        return weights
+    facts.counted, facts.why_unchanged = len(total.devices), None
+    return stepped

@@ -1,5 +1,6 @@
 """Results as a person reads them in a terminal."""
 
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -69,6 +70,35 @@ def comparison(summaries: dict[str, dict[str, Any]]) -> None:
         f"All are scored on the same {federated['details']['rows']:,} new rows, from all three factories.\n"
         f"The federated run is in {federated['run']}; open report.html there."
     )
+
+
+def federation(found: dict[str, Any], *, audit: bool) -> None:
+    edges = {edge["id"]: edge["name"] for edge in found["edges"]}
+    members = [member for member in found["members"] if member["role"] in ("device", "edge")]
+    table(
+        ["Member", "Role", "State", "At edge"],
+        ([m["name"], m["role"], m["state"], edges.get(m["edge"], "")] for m in members),
+    )
+    for job in found["jobs"]:
+        rounds = f"round {job['round']}" + (f" of {job['rounds']}" if job["rounds"] else "")
+        why = job["why"] and (
+            f" {job['why']}" if job["state"] == "failed" else f" It waits for {job['why']}."
+        )
+        say(
+            f"Job {job['id']}: {job['state']}, {rounds}; {job['aggregation']} {job['description']}.{why or ''}"
+        )
+        for name, reason in job["declined"].items():
+            say(f"  {name} declined: {reason}.")
+        for name in job["isolated"]:
+            say(f"  {name} is isolated for repeated outliers. To undo that: tierfed trust NAME")
+    if not found["jobs"]:
+        say("There is no job yet. Start one with `tierfed submit`.")
+    if audit:
+        rows = (
+            [time.strftime("%F %T", time.localtime(e["time"])), e["event"], e["who"], e["detail"]]
+            for e in found["audit"]
+        )
+        table(["Time", "Event", "Who", "Detail"], rows)
 
 
 def budget(accounts: dict[str, dict[str, Any]]) -> None:

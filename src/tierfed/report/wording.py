@@ -55,7 +55,7 @@ def scored_on(summary: dict[str, Any]) -> str:
 def privacy(summary: dict[str, Any]) -> str:
     if not (spent := summary["privacy"]):
         hidden = {
-            "plain": "Updates were added in the clear, inside one process.",
+            "plain": "Updates were added in the clear.",
             "masked": "Updates were masked, so servers saw only groups' sums.",
             "paillier": "Updates were encrypted, so the cloud opened only their sum.",
         }

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from tierfed.data.fleet import Shards
 from tierfed.privacy.accounting import Charge
 from tierfed.privacy.budget import Question
 from tierfed.privacy.guard import Guard
+from tierfed.protocol.defence import Defence
 from tierfed.protocol.groups import Group
 from tierfed.protocol.questions import groups_for, private_answer
 
@@ -45,7 +47,7 @@ class Channel:
         self.edge_of = np.arange(devices) * job.edges // devices
         # A device with no rows would fill a place in a group and hide nobody. But under differential
         # privacy, having no rows is as secret as any other fact about the data.
-        self.eligible = np.arange(devices) if guard else np.flatnonzero(train.sizes)
+        self.eligible = np.arange(devices) if job.unit else np.flatnonzero(train.sizes)
         self.secure = job.protection != "plain"
         at_once = min(len(self.eligible), job.devices_per_round or devices, job.buffer_size or devices)
         if self.secure and at_once < job.min_group:
@@ -54,12 +56,24 @@ class Channel:
                 f"a round here has {at_once} with data. Add devices to the round, or choose plain aggregation."
             )
         self.traffic = Traffic()
-        self.aggregator = _aggregator(job, self.traffic)
+
+    @cached_property
+    def aggregator(self) -> Aggregator:
+        return _aggregator(self._job, self.traffic)
 
     def groups(self, devices: Ids, edge_of: Ids, *, statistics: bool = False) -> list[Group]:
         if self._job.robust != "none" and not (statistics or self.secure):
             return [Group(int(edge_of[device]), device[None]) for device in devices]
         return groups_for(self._job, devices, edge_of[devices], statistics=statistics)
+
+    def defence(self, names: list[str]) -> Defence | None:
+        if (job := self._job).robust == "none":
+            return None
+        defence = Defence(job, names)
+        defence.require(
+            len(self.groups(self.eligible[: job.buffer_size or job.devices_per_round], self.edge_of))
+        )
+        return defence
 
     def for_pooled(self) -> "Channel":
         """The way up for the one party that holds every row. Each real device still pays for its releases."""

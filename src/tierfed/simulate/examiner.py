@@ -6,9 +6,10 @@ import numpy as np
 
 from tierfed.core.arrays import Floats, Ids
 from tierfed.core.job import Job
+from tierfed.core.marking import Marking, Rule, in_detail
 from tierfed.core.metrics import Classes, Scores
 from tierfed.data.fleet import Fleet, Shards
-from tierfed.learn.scoring import Predictor, Rule, Scorer, in_detail
+from tierfed.learn.scoring import Predictor, tally_rows
 from tierfed.privacy.budget import Question
 from tierfed.simulate.channel import Channel
 
@@ -51,30 +52,29 @@ class Examiner:
         rule = in_detail(self.rule, private=self._private)
         assert isinstance(rule, Classes) and isinstance(self.rule, Classes)
         rows = self._fleet.train if self._private else _thinned(self._fleet.train, _THRESHOLD_ROWS)
-        scorer = Scorer(self._predictor, rule, with_loss=False)
-        tally, noise = self._from_devices(models, rows, scorer, Question.THRESHOLD)
+        tally, noise = self._from_devices(models, rows, Marking(rule, with_loss=False), Question.THRESHOLD)
         self.rule = replace(self.rule, threshold=rule.best_threshold(tally[:-2], noise))
 
     def _score(self, models: Floats, shards: Shards, rule: Rule) -> Scores:
         """`models` is one vector, or a row for each device, which is then scored on its own rows."""
-        scorer = Scorer(self._predictor, rule, with_loss=not self._private)
-        return scorer.read(*self._from_devices(models, shards, scorer, Question.SCORES))
+        marking = Marking(rule, with_loss=not self._private)
+        return marking.read(*self._from_devices(models, shards, marking, Question.SCORES))
 
     def _test(self, models: Floats, shards: Shards, rule: Rule) -> Scores:
         """The user's own test data belongs to no device, so every model is scored on it directly."""
         if self._fleet.test is None:
             return self._score(models, shards, rule)
-        scorer, tallies = Scorer(self._predictor, rule), []
-        for weights in models[self._channel.eligible] if models.ndim > 1 else [models]:
-            self._predictor.load(weights)
-            tallies.append(scorer.of_rows(shards, shards.rows))
-        return scorer.read(np.mean(tallies, axis=0))
+        marking, each = Marking(rule), models[self._channel.eligible] if models.ndim > 1 else models[None]
+        tallies = [
+            tally_rows(self._predictor.load(weights), marking, shards, shards.rows) for weights in each
+        ]
+        return marking.read(np.mean(tallies, axis=0))
 
     def _from_devices(
-        self, models: Floats, shards: Shards, scorer: Scorer, question: Question
+        self, models: Floats, shards: Shards, marking: Marking, question: Question
     ) -> tuple[Floats, float]:
         def tally(rows: Ids) -> Floats:
-            return scorer.of_rows(shards, rows, singly=self._singly)
+            return tally_rows(self._predictor, marking, shards, rows, singly=self._singly)
 
         def with_own_model(device: int) -> Floats:
             self._predictor.load(models[device])
@@ -83,6 +83,6 @@ class Examiner:
         if models.ndim > 1:
             return self._channel.gather(with_own_model), 0.0
         self._predictor.load(models)
-        # A row with several labels adds to a regression's tally once for each.
-        sensitivity = (scorer.rule.sensitivity if scorer.rule else 0) * int(np.prod(shards.y.shape[1:]))
-        return self._channel.survey(shards, question).ask(tally, sensitivity=sensitivity)
+        return self._channel.survey(shards, question).ask(
+            tally, sensitivity=marking.sensitivity(shards.y.shape[1:])
+        )

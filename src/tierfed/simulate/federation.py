@@ -2,7 +2,6 @@
 
 import time
 from collections import defaultdict
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from tierfed.protocol.tiers import EdgeRound, cloud_step, learning_rate
 from tierfed.simulate.channel import Channel
 from tierfed.simulate.devices import Devices
 from tierfed.simulate.downlink import Downlink
-from tierfed.simulate.pacing import Arrivals, Asynchronous, Synchronous
+from tierfed.simulate.pacing import Asynchronous, Synchronous
 
 State = dict[str, dict[str, Array]]
 
@@ -74,10 +73,8 @@ class Federation:
             for edge, partial in self._turn(cohort, edge_of, turn, models, facts).items():
                 edges[edge] = EdgeRound.after(edges.get(edge), partial)
         if edges:
-            self._step(merge([edge.partial(self._layout) for edge in edges.values()]), facts)
+            self._step(merge([edge.partial(self._layout.model) for edge in edges.values()]), facts)
             self._count_edge_traffic(len(edges))
-        else:
-            facts.why_unchanged = facts.why_unchanged or "no usable update came in"
         return facts
 
     def _turn(self, cohort: Ids, edge_of: Ids, turn: int, models: Floats, facts: Facts) -> dict[int, Partial]:
@@ -88,7 +85,8 @@ class Federation:
         models = self._downlink.send(models, arrivals.invited, turn)
         groups = channel.groups(arrivals.devices if arrivals.stale else cohort, edge_of)
         if not groups or len(arrivals.devices) < arrivals.needed:
-            return self._too_few(arrivals, len(arrivals.devices) if groups else 0, facts)
+            facts.too_few(len(arrivals.devices) if groups else 0, len(arrivals.invited))
+            return {}
 
         owner = edge_of.copy()
         for group in groups:
@@ -111,36 +109,29 @@ class Federation:
         with channel.edge_time():
             partials = collector.close()
 
-        if (counted := sum(len(partial.devices) for partial in partials)) < arrivals.needed:
-            return self._too_few(arrivals, counted, facts)
-        if self._defence:
+        counted = sum(len(partial.devices) for partial in partials)
+        if self._defence and counted >= arrivals.needed:
             channel.traffic.edge_up += 4 * self._layout.length * len(partials)
             combined, facts.isolated = self._defence.combine(partials, self._layout.model)
-            return {0: combined} if combined else self._too_few(arrivals, counted, facts)
+            partials = [combined] if combined else []
+        if not partials or counted < arrivals.needed:
+            facts.too_few(counted, len(arrivals.invited))
+            return {}
         by_edge = defaultdict(list)
         for partial in partials:
             by_edge[int(owner[partial.devices[0]])].append(partial)
         return {edge: merge(parts) for edge, parts in by_edge.items()}
 
-    def _too_few(self, arrivals: Arrivals, counted: int, facts: Facts) -> dict[int, Partial]:
-        if counted:
-            facts.why_unchanged = f"only {counted} of {len(arrivals.invited)} devices' updates could be used"
-        elif self._channel.secure and len(arrivals.devices):
-            facts.why_unchanged = "no group had enough devices left to open its sum"
-        return {}
-
     def _step(self, total: Partial, facts: Facts) -> None:
         start, fleet = time.thread_time(), self._devices.weights
         share = float(fleet[total.devices].sum() / fleet.sum())
-        facts.loss = float(total.total[-1] / total.weight) if self._layout.loss else None
         if self._buffered:
             # Small devices finish often. A buffer of them counts for less, or they would outvote the rest.
             usual = len(total.devices) / len(self._channel.eligible)
-            total = replace(total, total=total.total * min(share / usual, 1))
-        if (weights := cloud_step(self._method, self._layout, self.weights, total, share)) is None:
-            facts.why_unchanged = "the cloud's step was not finite"
-        else:
-            self._own["weights"], facts.counted, facts.why_unchanged = weights, len(total.devices), None
+            total.total[: self._layout.model] *= min(share / usual, 1)
+        self._own["weights"] = cloud_step(self._method, self._layout, self.weights, total, share, facts)
+        if facts.counted:
+            self._method.counted(total.devices)
         self._channel.traffic.cloud_seconds += time.thread_time() - start
 
     def _count_edge_traffic(self, edges: int) -> None:

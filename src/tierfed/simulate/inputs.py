@@ -7,17 +7,15 @@ from typing import Any
 import numpy as np
 
 from tierfed.core import combinations
-from tierfed.core.defaults import Census, before_reading, settle
+from tierfed.core.defaults import before_reading
 from tierfed.core.errors import InputError
-from tierfed.core.job import GIVEN, Job
+from tierfed.core.job import Job
 from tierfed.core.runs import RunFolder
 from tierfed.data.identity import identities
 from tierfed.data.load import load
 from tierfed.data.schema import Schema
-from tierfed.learn.executors import torch_device
-from tierfed.learn.models import architecture, build
-from tierfed.learn.network import Network
-from tierfed.learn.saved import SavedModel, require_given
+from tierfed.learn.saved import SavedModel
+from tierfed.learn.starting import starting_point
 from tierfed.learn.step import Loss
 from tierfed.privacy.guard import check_lifetime_budgets, lifetime_budgets
 from tierfed.privacy.ledger import default_path
@@ -35,28 +33,6 @@ class Given:
     model: Any = None
     loss: Loss | None = None
     method: type | None = None
-
-
-def starting_point(
-    job: Job, schema: Schema, model: Any, start: SavedModel | None
-) -> tuple[Job, str, Network]:
-    """The job with its model named, that model's architecture, and its first weights."""
-    built = start.card.architecture if start else None
-    if built and job.model == "auto":
-        job = job.model_copy(update={"model": built.removeprefix("private-")})
-    # The choice of model needs nothing that the devices have yet to tell.
-    named = settle(job, Census(schema.kind, schema.input_shape, [], 1, 1)).model
-    same = built is not None and built.removeprefix("private-") == named
-    name = built if built and same else architecture(named, private=job.unit is not None)
-    require_given(name, model)
-    module = build(model if name == GIVEN else name, schema.input_shape, schema.outputs, job.seed)
-    network = Network(start.load_into(module) if start else module, torch_device(job.accelerator))
-    if job.unit and network.has_batch_norm:
-        raise InputError(
-            "Cannot use batch norm with differential privacy: it mixes rows and keeps statistics that get no "
-            "noise. Replace it with nn.GroupNorm, or freeze it with requires_grad_(False)."
-        )
-    return job.model_copy(update={"model": named}), name, network
 
 
 class Inputs:
@@ -107,6 +83,7 @@ class Inputs:
             )
         if schema.task == "classify" and schema.kind != "tensor" and not schema.fitted:
             counts = np.bincount(train.y[train.y >= 0], minlength=schema.outputs)
+            counts[counts == 0] = _FEWEST_PRIVATE  # Such a class is known from the test data.
             if counts.min() < _FEWEST_PRIVATE:
                 raise InputError(
                     f"The class {schema.classes[counts.argmin()]!r} has {counts.min()} rows. Class names are stored "

@@ -39,7 +39,7 @@ class Settled:
     """What the set-up found out and chose. A resume reuses it, so nothing is asked or chosen twice."""
 
     job: str
-    schema_json: str
+    schema_text: str
     terms: Terms
     counts: list[float]
     digests: list[str]
@@ -65,7 +65,7 @@ class Parts:
 
 
 def set_up(job: Job, given: Given, earlier: Settled | None, stack: ExitStack) -> Parts:
-    inputs = Inputs(job, given, Schema.model_validate_json(earlier.schema_json) if earlier else None)
+    inputs = Inputs(job, given, Schema.model_validate_json(earlier.schema_text) if earlier else None)
     loaded, job = inputs.loaded, inputs.job
     guard = stack.enter_context(_guard(inputs, earlier)) if job.unit else None
     terms = earlier.terms if earlier else inputs.terms(guard.budget.whole if guard else None)
@@ -75,10 +75,7 @@ def set_up(job: Job, given: Given, earlier: Settled | None, stack: ExitStack) ->
     elif guard:
         guard.check_affordable()
     channel = Channel(job, loaded.fleet.train, guard)
-    defence = None
-    if job.robust != "none":
-        cohort = channel.eligible[: job.buffer_size or job.devices_per_round]
-        defence = Defence(job, loaded.fleet.names, len(channel.groups(cohort, channel.edge_of)))
+    defence = channel.defence(loaded.fleet.names)
 
     schema, fleet = loaded.scaled(channel.survey(loaded.fleet.train, Question.SCALING))
     census = channel.survey(fleet.train, Question.CENSUS)
@@ -127,7 +124,7 @@ def _guard(inputs: Inputs, earlier: Settled | None) -> Guard:
     fingerprints, devices = inputs.loaded.fingerprints, len(inputs.loaded.fleet.names)
     budget = Budget.of(inputs.job, earlier.terms.whole_noise if earlier else None)
     holders = fingerprints if len(fingerprints) > 1 else fingerprints * devices
-    return Guard(budget, holders, inputs.ledger, earlier.privacy_id if earlier else None)
+    return Guard(budget, dict(enumerate(holders)), inputs.ledger, earlier.privacy_id if earlier else None)
 
 
 def _digests(loaded: Loaded, guard: Guard | None) -> list[str]:

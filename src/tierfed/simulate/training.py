@@ -16,12 +16,12 @@ from tierfed.core.metrics import Scores
 from tierfed.core.runs import RunFolder
 from tierfed.core.stored import restore, store
 from tierfed.core.sums import Traffic
+from tierfed.learn.finished import Finished
 from tierfed.learn.saved import Card
 from tierfed.privacy.ledger import BudgetSpent
 from tierfed.protocol.journal import Facts, Journal
 from tierfed.protocol.summary import describe, scored, summarise
 from tierfed.simulate.federation import State
-from tierfed.simulate.finished import Finished
 from tierfed.simulate.inputs import Given
 from tierfed.simulate.setup import Parts, Settled, set_up
 from tierfed.simulate.solo import Solo
@@ -71,8 +71,7 @@ class _Run:
             part, name = key.split("/", 1)
             state[part][name] = array.copy()
         if defence := self._parts.defence:
-            defence.isolation.restore(state["isolation"])
-            defence.trust()
+            defence.restore(state["isolation"])
         self._journal, self._told = header.journal, len(header.journal.notices)
         vars(self._parts.channel.traffic).update(vars(header.traffic))
         self._history = self._folder.rewind(self._journal.rounds)
@@ -88,7 +87,6 @@ class _Run:
         self._checkpoint()
         if self._folder:
             self._folder.write(runs.JOB, parts.settled.job)
-            self._folder.write(runs.SCHEMA, parts.schema.model_dump_json(indent=1))
             self._folder.rewind(journal.rounds)
         description = describe(job, parts.network.trainable, len(parts.fleet.names))
         self._listen(Started(description, job.rounds, journal.rounds))

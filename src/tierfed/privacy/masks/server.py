@@ -121,7 +121,7 @@ class Server:
         """The devices that may still answer in this stage."""
         if self.stage >= Stage.DONE:
             return ()
-        return tuple(device for device in self._invited() if device not in self._accepted[self.stage])
+        return tuple(device for device in self.invited if device not in self._accepted[self.stage])
 
     @property
     def has_quorum(self) -> bool:
@@ -147,7 +147,7 @@ class Server:
         require(
             stage == self.stage, f"The {name} message is too {'late' if stage < self.stage else 'early'}."
         )
-        require(device in self._invited(), f"Device {device} dropped out at an earlier stage.")
+        require(device in self.invited, f"Device {device} dropped out at an earlier stage.")
         self._check(message)
         if isinstance(message, Upload):
             self._add(message)
@@ -168,7 +168,7 @@ class Server:
     def request(self, device: int) -> Roster | Tagged:
         """What `device` must answer in this stage."""
         require(self.stage < Stage.DONE, "The sum has ended.")
-        senders = self._invited()
+        senders = self.invited
         require(device in senders, f"Device {device} is not, or no longer, in this sum.")
         address = self.roster.sum_id, device
         request: Tagged
@@ -238,7 +238,8 @@ class Server:
         upload.authenticate(self._channel(upload.device))
         self._add(upload)
 
-    def _invited(self) -> Members:
+    @property
+    def invited(self) -> Members:
         return tuple(sorted(self._accepted[self.stage - 1])) if self.stage else self.roster.members
 
     def _channel(self, device: int) -> bytes:
@@ -258,7 +259,7 @@ class Server:
                     publics += [sealing_key(other.keys), masking_key(other.keys)]
                 require(len(set(publics)) == len(publics), "The advert repeats a key.")
             case Shares(boxes=boxes) | Confirm(boxes=boxes):
-                require(owners(boxes) == self._invited(), "The message needs exactly one box for each peer.")
+                require(owners(boxes) == self.invited, "The message needs exactly one box for each peer.")
             case Upload(words=words):
                 require(len(words) == 8 * self.roster.encoding.words, "The upload has the wrong length.")
             case Reveal(device=device, seeds=seeds, keys=keys):

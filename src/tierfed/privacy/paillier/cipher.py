@@ -61,6 +61,17 @@ class PrivateKey:
         root = mpz(secrets.randbelow(int(n)))
         return cls(mpz(p), mpz(q), PublicKey(n, gmpy2.powmod(-root * root % n, n, n * n)))
 
+    def to_bytes(self) -> bytes:
+        """The secret key, for a private file."""
+        return " ".join(f"{number:x}" for number in (1, self.p, self.q, self.public.base)).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        version, p, q, base = (mpz(word, 16) for word in data.decode().split())
+        if version != 1:
+            raise InputError("The stored Paillier key is from a newer release. Upgrade tierfed.")
+        return cls(p, q, PublicKey(p * q, base))
+
     def decrypt(self, ciphertexts: Sequence[Big]) -> list[Big]:
         """Decrypt modulo each prime, and join the halves by the Chinese remainder theorem."""
         p, q = self.p, self.q

@@ -1,0 +1,1 @@
+"""The device's agent. It only dials out, and needs no PyTorch."""

@@ -1,0 +1,65 @@
+"""A device's own data, read through a job's schema."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from tierfed.core.data_options import ReadOptions
+from tierfed.core.job import Job
+from tierfed.core.stored import restore, store
+from tierfed.data.fleet import Fleet, Shards
+from tierfed.data.identity import identities
+from tierfed.data.load import Loaded
+from tierfed.data.schema import Schema
+from tierfed.learn.plans.reading import load_apart
+
+_ROLES = ("train", "validation", "holdout")
+
+
+class Holdings(Protocol):
+    def load(self, job: Job, schema: Schema) -> Loaded:
+        """One device's rows."""
+
+    def identity(self) -> str:
+        """What the privacy ledger knows them by."""
+
+
+@dataclass(frozen=True)
+class OwnData:
+    source: Any
+    reading: ReadOptions  # How this site's file is written, which the job cannot know.
+
+    def load(self, job: Job, schema: Schema) -> Loaded:
+        local = {"devices": 1, "partition": "iid"} | self.reading.model_dump(exclude_unset=True)
+        return load_apart(
+            self.source, job.model_copy(update=local), private=job.unit is not None, schema=schema
+        )
+
+    def identity(self) -> str:
+        return identities([self.source], self.reading)[0]
+
+
+@dataclass(frozen=True)
+class DealtShard:
+    """Encoded rows that `--engine processes` has dealt to one device, just as the local engine would."""
+
+    path: Path
+
+    def write(self, fleet: Fleet, device: int, identity: str) -> None:
+        held = [(s.of(device) if (s := getattr(fleet, role)) else np.zeros(0, np.int64)) for role in _ROLES]
+        rows = np.concatenate(held)
+        arrays = {"x": fleet.train.x[rows], "y": fleet.train.y[rows]}
+        store(self.path, arrays, {"sizes": [len(part) for part in held], "identity": identity})
+
+    def load(self, job: Job, schema: Schema) -> Loaded:
+        arrays, header = restore(self.path)
+        parts = np.split(np.arange(len(arrays["y"])), np.cumsum(header["sizes"])[:-1])
+        train, validation, holdout = (
+            Shards(arrays["x"], arrays["y"], rows, np.array([0, len(rows)])) for rows in parts
+        )
+        return Loaded(schema, Fleet([""], train, validation, holdout, None), [], list)
+
+    def identity(self) -> str:
+        return str(restore(self.path)[1]["identity"])

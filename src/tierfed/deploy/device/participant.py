@@ -1,0 +1,193 @@
+"""A device's part in one job: the vector that it releases for each step, paid for and noised."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+from safetensors import numpy as safetensors
+
+from tierfed.core.arrays import Floats, Ids
+from tierfed.core.errors import InputError
+from tierfed.core.methods import Method, method_class
+from tierfed.core.policy import Policy
+from tierfed.core.work import Assignment, Executor
+from tierfed.data.fleet import Fleet, Shards
+from tierfed.deploy.device.holdings import Holdings
+from tierfed.deploy.device.learner import learner_for
+from tierfed.deploy.trust.files import write_private
+from tierfed.learn.scoring import tally_rows
+from tierfed.privacy.guard import Guard, check_lifetime_budgets, lifetime_budgets
+from tierfed.privacy.ledger import default_path
+from tierfed.privacy.wire import Buffer, Refused, require
+from tierfed.protocol.agreement import census_tally
+from tierfed.protocol.field import exams
+from tierfed.protocol.field.briefing import Briefing, Tally, Unanswered
+from tierfed.protocol.field.messages import Ask, Brief, Offer, Work
+from tierfed.protocol.questions import private_answer
+from tierfed.protocol.tiers import Layout, device_uploads, learning_rate
+
+_NOBODY = np.zeros(0, np.int64)
+_ME = np.zeros(1, np.int64)
+
+
+def _cpu_seconds() -> float:
+    return float(sum(os.times()[:4]))
+
+
+class Participant:
+    def __init__(
+        self,
+        offer: Offer,
+        device: int,
+        holdings: Holdings,
+        policy: Policy,
+        folder: Path,
+        fetch: Callable[[str], Buffer],
+    ) -> None:
+        self._device, self._holdings, self._folder, self._fetch = device, holdings, folder, fetch
+        self.briefing, self._brief_name = Briefing(offer, Brief()), ""
+        job, schema = self.briefing.offered, self.briefing.empty.schema
+        self._loaded, self._validation = holdings.load(job, schema), job.validation or 0
+        self.notices = self._loaded.notices
+        if not (job.unit or len(self._loaded.fleet.train.rows)):
+            raise InputError("This device has no rows to train on.")
+        check_lifetime_budgets(job, lifetime_budgets(default_path(), lambda: [holdings.identity()]))
+        with ExitStack() as stack:
+            self._guard = None
+            if budget := self.briefing.budget:
+                self._guard = stack.enter_context(
+                    Guard(budget, {device: holdings.identity()}, default_path(), offer.id)
+                )
+                if not self._guard.spent:
+                    self._guard.check_affordable()
+            self._learner = learner_for(offer, job, schema, policy, fetch)
+            stack.callback(self._learner.close)
+            self.close = stack.pop_all().close
+        self._cpu_from: float | None = None
+
+    def _follow(self, ask: Ask) -> None:
+        """Read the job's newest brief. Once the census is in, it is final."""
+        if ask.brief == self._brief_name:
+            return
+        require(not self.briefing.brief.counts, "The server changed a brief that was final.")
+        self.briefing = briefing = Briefing(self.briefing.offer, Brief.parse(bytes(self._fetch(ask.brief))))
+        if briefing.brief.counts:
+            if (briefing.job.validation or 0) != self._validation:
+                self._loaded = self._holdings.load(briefing.job, self._loaded.schema)
+            if self._guard and briefing.budget:
+                self._guard.adopt(briefing.budget)
+        self._brief_name = ask.brief
+
+    @cached_property
+    def _fleet(self) -> Fleet:
+        return self.briefing.scaled(self._loaded)[1]
+
+    @cached_property
+    def _method(self) -> Method:
+        job = self.briefing.job
+        method = method_class(job.method)(job, self.briefing.offer.trainable, 1)
+        if (stored := self._folder / "method").exists():
+            method.state |= {
+                name: array.copy() for name, array in safetensors.load(stored.read_bytes()).items()
+            }
+        return method
+
+    @cached_property
+    def _executor(self) -> Executor:
+        agreed, train = self.briefing.agreement, self._fleet.train
+        return self._learner.executor(train, agreed.recipe(self._method.pull), agreed.shifts(train))
+
+    def release(self, work: Work, weights: Floats | None, group_size: int) -> tuple[Floats, int]:
+        """The vector and its weight. Under privacy the ledger is charged first, and may raise `BudgetSpent`."""
+        ask = work.ask
+        self._follow(ask)
+        multiplier = 0.0
+        if self._guard and (charge := self.briefing.charge(ask)):
+            self._guard.pay(charge)
+            multiplier = self._guard.budget.multiplier(charge, group_size)
+        if ask.kind == "round":
+            require(weights is not None, "The round has no model.")
+            assert weights is not None
+            vector = self._train(work, weights, multiplier)
+        else:
+            vector = np.concatenate(
+                [self._answer(*question, multiplier) for question in self._questions(ask, weights)]
+            )
+        if ask.exams:
+            vector = np.append(vector, self._cpu_spent() if ask.kind == "scores" and not self._guard else 0)
+        require(len(vector) == ask.length, "The server asked for a vector of another length.")
+        return vector, 1 if ask.statistics or self._guard else len(self._fleet.train.rows)
+
+    def _answer(self, tally: Tally, rows: Ids, sensitivity: float, multiplier: float) -> Floats:
+        return (
+            private_answer(self.briefing.job, tally, rows, multiplier * sensitivity)
+            if self._guard
+            else tally(rows)
+        )
+
+    def _questions(self, ask: Ask, weights: Floats | None) -> list[tuple[Tally, Ids, float]]:
+        """Each tally that a step asks for, with its rows and its sensitivity."""
+        briefing = self.briefing
+        if ask.kind == "scaling":
+            try:
+                briefing.scaled(self._loaded)
+            except Unanswered as question:
+                return [(question.tally, self._loaded.fleet.train.rows, question.sensitivity)]
+            raise Refused("Scaling has no further question.")
+        if ask.kind == "census":
+            return [(census_tally(briefing.schema, self._fleet.train.y), self._fleet.train.rows, 1.0)]
+        require(
+            weights is not None and len(ask.exams) in ((1,) if self._guard else (1, 2)),
+            "The exam is malformed.",
+        )
+        assert weights is not None
+        predictor = self._learner.predictor.load(weights)
+        questions: list[tuple[Tally, Ids, float]] = []
+        # A plan might mix rows, and then one record could change every answer in its batch.
+        singly = briefing.job.unit == "record"
+        for exam in ask.exams:
+            shards: Shards = getattr(self._fleet, exam.rows) or replace(self._fleet.train, rows=_NOBODY)
+            marking = exams.marking(briefing, exam, ask.threshold)
+
+            tally = partial(tally_rows, predictor, marking, shards, singly=singly)
+            questions.append((tally, shards.rows, marking.sensitivity(briefing.offer.label_shape)))
+        return questions
+
+    def _train(self, work: Work, weights: Floats, multiplier: float) -> Floats:
+        job, offer, ask, method = self.briefing.job, self.briefing.offer, work.ask, self._method
+        assert job.edge_rounds and job.local_epochs and job.rounds
+        require(ask.round < job.rounds and work.turn < job.edge_rounds, "The job has no such round.")
+        self._cpu_from = self._cpu_from or _cpu_seconds()
+        if method.extra_size:
+            self._settle_method(work)
+        turn = ask.round * job.edge_rounds + work.turn
+        lr, drift = learning_rate(job, turn), method.drift if method.drifts else None
+        assignment = Assignment(
+            _ME, weights[None], _ME, turn, job.local_epochs, lr, drift, slot=work.seat.slot
+        )
+        (trained,) = self._executor.train(assignment)
+        noise = np.array([multiplier]) if job.unit == "device" else None
+        vector: Floats = device_uploads(
+            method, Layout.of(method, offer.trainable, offer.size), trained, lr, noise
+        )[0]
+        if method.extra_size:
+            method.state["sent in"] = np.array([ask.round])
+            write_private(self._folder / "method", safetensors.save(method.state))
+        return vector
+
+    def _settle_method(self, work: Work) -> None:
+        """Take in the state that the cloud sends, and learn whether the last upload was counted."""
+        method = self._method
+        if "sent in" in method.state and method.state.pop("sent in")[0] == work.seat.counted:
+            method.counted(_ME)
+        if work.ask.shared:
+            sent = safetensors.load(bytes(self._fetch(work.ask.shared)))
+            method.state |= {name: sent[name] for name in method.broadcast}
+
+    def _cpu_spent(self) -> float:
+        self._learner.close()  # A plan's process is counted only once it has ended.
+        return _cpu_seconds() - self._cpu_from if self._cpu_from else 0.0

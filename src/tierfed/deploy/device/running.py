@@ -1,0 +1,36 @@
+"""Starts a device: its folder, its membership and its agent."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from tierfed.core.policy import Policy
+from tierfed.deploy.device.agent import Agent
+from tierfed.deploy.device.holdings import Holdings
+from tierfed.deploy.members.enrolment import home_of, occupy
+from tierfed.deploy.members.membership import Membership
+
+
+def run_device(
+    home: str | os.PathLike[str] | None,
+    code: str | None,
+    holdings: Holdings,
+    policy: Policy,
+    say: Callable[[str], None],
+    *,
+    position: str | None = None,
+    edge: str | None = None,
+    represent: str | None = None,
+    jobs: int | None = None,
+) -> None:
+    def where() -> str | None:
+        return Path(position).read_text().strip() if position and Path(position).is_file() else position
+
+    folder = home_of(home, code)
+    lock = occupy(folder)  # Two agents with one identity could answer one sum twice.
+    try:
+        with Membership(folder, code, where(), edge=edge, represent=represent) as member:
+            say(f"This is {member.name}, with its key in {folder}. It is waiting for a job.")
+            Agent(member, holdings, policy, say, position=where).run(jobs=jobs)
+    finally:
+        lock.release()

@@ -1,0 +1,162 @@
+"""The cloud's routes for jobs: what operators and edges call."""
+
+import asyncio
+import json
+import time
+from typing import Any
+
+import sqlalchemy as sa
+
+from tierfed.core.errors import InputError, TierfedError, nearest
+from tierfed.core.methods import method_class
+from tierfed.deploy.jobs.blobs import number
+from tierfed.deploy.jobs.desk import Desk
+from tierfed.deploy.jobs.shelf import COURSE, HISTORY, JOBS, RESULTS, SECRET, StoredJob, add_job, blobs_of
+from tierfed.deploy.members.cloud import Cloud
+from tierfed.deploy.members.messages import Revocation
+from tierfed.deploy.net.errors import Forbidden
+from tierfed.deploy.net.routes import Call, Extension
+from tierfed.privacy.wire import Buffer
+from tierfed.protocol.credentials import Credential, Role
+from tierfed.protocol.field.briefing import offered_job
+from tierfed.protocol.field.course import ENDED
+from tierfed.protocol.field.messages import OFFER_PURPOSE, News, Offer, Report, SignedOffer, Status
+from tierfed.protocol.field.patience import HEARTBEAT
+
+ROUTES: Extension[Cloud] = Extension("jobs", tables=[JOBS, RESULTS, HISTORY])
+_RECORDS_AT_ONCE = 1000
+_LISTED = 20
+
+
+@ROUTES.route("PUT", "/v1/jobs/{job}/blobs/{name}", Role.OPERATOR, Role.EDGE)
+async def put_blob(cloud: Cloud, call: Call) -> int:
+    """Write a piece of a blob at `offset`, of `size` in all, and learn how much of it the cloud has."""
+    blobs, name = blobs_of(cloud.folder, call.params["job"]), call.params["name"]
+    if call.caller.role is Role.EDGE and name.split("-")[::2] != ["sum", str(call.caller.id)]:
+        raise Forbidden("An edge may write only its own sums.")
+    if blobs.has(name):
+        return blobs.path(name).stat().st_size
+    if (size := blobs.receive(name, call)) == number(call, "size"):
+        await asyncio.to_thread(blobs.seal, name)
+    return size
+
+
+@ROUTES.route("GET", "/v1/jobs/{job}/blobs/{name}", Role.OPERATOR, Role.EDGE, limit=0)
+async def get_blob(cloud: Cloud, call: Call) -> Buffer:
+    """Read a piece of a blob from `offset`. A piece under 4 MiB is the last."""
+    if call.params["name"].startswith((SECRET, "sum-")):
+        raise Forbidden("That blob stays at the cloud.")
+    return blobs_of(cloud.folder, call.params["job"]).piece(call.params["name"], number(call, "offset"))
+
+
+@ROUTES.route("POST", "/v1/jobs", Role.OPERATOR, body=SignedOffer)
+async def submit(cloud: Cloud, call: Call) -> None:
+    """Queue a signed job, whose plan and first weights have been sent as blobs."""
+    signed = call.parse(SignedOffer)
+    Credential.verified(signed.credential, cloud.root).vouches(
+        OFFER_PURPOSE, signed.offer.encode(), signed.signature
+    )
+    offer = Offer.parse(signed.offer)
+    method_class(offered_job(offer).method)
+    async with cloud.keep(Desk).working(reread=True):
+        add_job(cloud.store, blobs_of(cloud.folder, offer.id), signed, offer)
+        cloud.audit("job submitted", offer.id, f"by {call.caller.name}")
+    await cloud.keep(Desk).advance()
+
+
+@ROUTES.route("POST", "/v1/edges/reports", Role.EDGE, body=Report)
+async def report(cloud: Cloud, call: Call) -> News | None:
+    """Tell of devices and hand in a result. With `hold`, the answer waits for the next step."""
+    desk, told, until = cloud.keep(Desk), call.parse(Report), time.monotonic() + HEARTBEAT
+    desk.hear(call.caller.id, told)
+    if told.result:
+        async with desk.working():
+            if desk.job:
+                desk.job.add_result(call.caller.id, told.result)
+    await desk.advance()
+    while told.hold and desk.news.position == told.position and time.monotonic() < until:
+        await desk.bell.wait(until)
+        await desk.advance()
+    return None if desk.news.position == told.position else desk.news
+
+
+async def _status(cloud: Cloud, id: str, after: int | None) -> Status:
+    desk, trouble = cloud.keep(Desk), None
+    try:
+        await desk.advance()
+    except (TierfedError, OSError) as error:
+        trouble = f"the cloud, which says: {error}"
+    async with desk.working():
+        job = desk.job if desk.job and desk.job.id == id else StoredJob(cloud.store, cloud.folder, id)
+        course, agreed = job.course, job.conductor.briefing
+        if course.phase in ENDED:
+            state, waiting = str(course.phase), course.failure
+        elif job is not desk.job:
+            state, waiting = "queued", f"job {desk.job.id if desk.job else ''} to end"
+        else:
+            moving, waiting = (False, trouble) if trouble else desk.waiting_for(job)
+            state = "running" if moving else "waiting"
+        lines = (
+            HISTORY.select()
+            .where(HISTORY.c.job == id, HISTORY.c.round > (after or 0))
+            .order_by(HISTORY.c.round)
+        )
+        records = [] if after is None else cloud.store.read(lines.limit(_RECORDS_AT_ONCE))
+        return Status(
+            id=id,
+            state=state,
+            why=waiting,
+            round=course.journal.rounds,
+            rounds=agreed.job.rounds if course.phase != "failed" else None,
+            description=job.conductor.description,
+            aggregation=agreed.offered.protection,
+            declined=desk.declined(id),
+            isolated=course.isolated,
+            notices=course.journal.notices,
+            history=[json.loads(row.record) for row in records],
+        )
+
+
+@ROUTES.route("GET", "/v1/jobs", Role.OPERATOR, limit=0)
+async def jobs(cloud: Cloud, call: Call) -> list[dict[str, Any]]:
+    """The status of the newest twenty jobs."""
+    rows = cloud.store.read(sa.select(JOBS.c.id).order_by(JOBS.c.number.desc()).limit(_LISTED))
+    return [(await _status(cloud, row.id, None)).model_dump(exclude={"history"}) for row in rows[::-1]]
+
+
+@ROUTES.route("GET", "/v1/jobs/{job}", Role.OPERATOR, limit=0)
+async def status(cloud: Cloud, call: Call) -> Status:
+    """A job's status, and the records of the rounds `after` some."""
+    return await _status(cloud, call.params["job"], number(call, "after"))
+
+
+@ROUTES.route("GET", "/v1/jobs/{job}/course", Role.OPERATOR, limit=0)
+async def course(cloud: Cloud, call: Call) -> bytes:
+    """The cloud's whole record of a job, as JSON, from which a run's folder is made."""
+    return COURSE.dump_json(StoredJob(cloud.store, cloud.folder, call.params["job"]).course)
+
+
+@ROUTES.route("DELETE", "/v1/jobs/{job}", Role.OPERATOR, limit=0)
+async def cancel(cloud: Cloud, call: Call) -> None:
+    """Cancel a job. Its last model can still be fetched."""
+    async with cloud.keep(Desk).working(reread=True):
+        job = StoredJob(cloud.store, cloud.folder, call.params["job"])
+        if job.course.phase not in ENDED:
+            job.course.phase, job.course.task, job.course.journal.stopped = "cancelled", None, "cancelled"
+            job.save()
+            cloud.audit("job cancelled", job.id, f"by {call.caller.name}")
+    await cloud.keep(Desk).advance()
+
+
+@ROUTES.route("POST", "/v1/trusted", Role.OPERATOR, limit=4096, body=Revocation)
+async def trust(cloud: Cloud, call: Call) -> None:
+    """Let an isolated device back into the current job, for good."""
+    desk, name = cloud.keep(Desk), call.parse(Revocation).name
+    async with desk.working():
+        if desk.job is None or name not in desk.job.course.names.values():
+            hint = nearest(name[:100], desk.job.course.names.values() if desk.job else ())
+            raise InputError(f"No job is running with a device called {name[:100]!r}.{hint}")
+        course = desk.job.course
+        course.trusted, course.isolated = [*course.trusted, name], [n for n in course.isolated if n != name]
+        desk.job.save()
+        cloud.audit("trusted", name, f"by {call.caller.name}")

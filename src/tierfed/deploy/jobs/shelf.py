@@ -1,0 +1,238 @@
+"""The cloud's stored jobs. A step's blobs are written first, and one commit then makes them count."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import sqlalchemy as sa
+from pydantic import TypeAdapter
+from safetensors import numpy as safetensors
+
+from tierfed.core.arrays import Array
+from tierfed.core.errors import InputError
+from tierfed.core.methods import Method, method_class
+from tierfed.core.sums import Partial
+from tierfed.deploy.jobs.blobs import Blobs
+from tierfed.deploy.net.errors import Unavailable
+from tierfed.deploy.net.store import Store, insert_once
+from tierfed.privacy.wire import digest, require
+from tierfed.protocol.field.course import ENDED, Arrays, Conductor, Course
+from tierfed.protocol.field.messages import Ask, Brief, Offer, Result, Seat, SignedOffer, Task
+from tierfed.protocol.field.sums import paillier_terms
+
+OFFER = "offer"
+SECRET = "secret-"  # Blobs that never leave the cloud.
+_KEY = SECRET + "paillier"
+
+_META = sa.MetaData()
+JOBS = sa.Table(
+    "jobs",
+    _META,
+    sa.Column("number", sa.Integer, primary_key=True),
+    sa.Column("id", sa.Text, nullable=False, unique=True),
+    sa.Column("submitted", sa.Float, nullable=False),
+    sa.Column("ended", sa.Boolean, nullable=False),
+    sa.Column("version", sa.Integer, nullable=False),
+    sa.Column("course", sa.LargeBinary, nullable=False),
+)
+RESULTS = sa.Table(
+    "results",
+    _META,
+    sa.Column("job", sa.Text, primary_key=True),
+    sa.Column("step", sa.Integer, primary_key=True),
+    sa.Column("edge", sa.Integer, primary_key=True),
+    sa.Column("result", sa.Text, nullable=False),
+)
+HISTORY = sa.Table(
+    "history",
+    _META,
+    sa.Column("job", sa.Text, primary_key=True),
+    sa.Column("round", sa.Integer, primary_key=True),
+    sa.Column("record", sa.Text, nullable=False),
+)
+COURSE = TypeAdapter(Course)
+_SAVE = JOBS.update().where(JOBS.c.id == sa.bindparam("job"), JOBS.c.version == sa.bindparam("old"))
+_FORGET = RESULTS.delete().where(RESULTS.c.job == sa.bindparam("job"), RESULTS.c.step < sa.bindparam("step"))
+_ADD_RESULT, _ADD_RECORD = insert_once(RESULTS), HISTORY.insert()
+
+
+def blobs_of(folder: Path, job: str) -> Blobs:
+    return Blobs(folder / "jobs", job)
+
+
+def add_job(store: Store, blobs: Blobs, signed: SignedOffer, offer: Offer) -> None:
+    for name in filter(None, (offer.plan, offer.start)):
+        require(
+            blobs.has(name) and digest(blobs.read(name)).hex() == name,
+            f"The blob {name} is missing or altered.",
+        )
+    require(
+        len(blobs.read(offer.start)) == offer.size * np.dtype(offer.dtype).itemsize,
+        "The weights have the wrong size.",
+    )
+    if store.read(sa.select(JOBS.c.id).where(JOBS.c.id == offer.id)):
+        return
+    blobs.write(OFFER, signed.model_dump_json().encode())
+    course = Course(model=offer.start, brief_blob=blobs.write("brief-0", Brief().model_dump_json().encode()))
+    row = {
+        "id": offer.id,
+        "submitted": time.time(),
+        "ended": False,
+        "version": 0,
+        "course": COURSE.dump_json(course),
+    }
+    with store.write() as db:
+        db.execute(JOBS.insert(), row)
+
+
+class StoredJob:
+    """One job, read from the store. Change `course`, then `save`; after a failure, read it afresh."""
+
+    def __init__(self, store: Store, folder: Path, id: str) -> None:
+        if not (rows := store.read(JOBS.select().where(JOBS.c.id == id))):
+            raise InputError(f"There is no job {id[:40]!r}. `tierfed status` lists them.")
+        self._store, self.id, self.number, self._version = store, id, rows[0].number, rows[0].version
+        self.blobs, self.course = blobs_of(folder, id), COURSE.validate_json(rows[0].course)
+        self.signed = SignedOffer.parse(bytes(self.blobs.read(OFFER)))
+        self.offer = Offer.parse(self.signed.offer)
+        self.conductor = Conductor(
+            self.offer, self.course, Brief.parse(bytes(self.blobs.read(self.course.brief_blob)))
+        )
+        current = RESULTS.select().where(RESULTS.c.job == id, RESULTS.c.step == self.course.step)
+        self.results = {row.edge: Result.parse(row.result) for row in store.read(current)}
+        self._arrays: Arrays | None = None
+        self._records: list[dict[str, Any]] = []
+
+    @property
+    def arrays(self) -> Arrays:
+        if self._arrays is None:
+            job, state = self.conductor.briefing.job, self.course.state
+            method: Method = method_class(job.method)(job, self.offer.trainable, 0)
+            parts: dict[str, dict[str, Array]] = {"method": method.state, "isolation": {}}
+            for key, array in (safetensors.load(bytes(self.blobs.read(state))) if state else {}).items():
+                part, name = key.split("/", 1)
+                parts[part][name] = array.copy()
+            weights = np.frombuffer(self.blobs.read(self.course.model), self.offer.dtype)
+            self._arrays = Arrays(weights, method, parts["isolation"])
+        return self._arrays
+
+    def add_result(self, edge: int, result: Result) -> None:
+        """Store an edge's result once, if it is this step's and makes sense."""
+        task = self.course.task
+        if task is None or (result.job, result.step) != (self.id, task.ask.step) or edge in self.results:
+            return
+        own = {seat.device for seat in task.seats if seat.edge == edge}
+        named = [device for part in result.parts for device in part.devices]
+        require(
+            len(set(named)) == len(named) and own >= {*named, *result.broken},
+            "The result names others' devices.",
+        )
+        for part in result.parts:
+            require(
+                part.devices and part.blob.startswith(f"sum-{result.step}-{edge}-"), "A part is malformed."
+            )
+            size, plain = len(self.blobs.read(part.blob)), task.ask.length * self._dtype(task.ask).itemsize
+            require(task.certificate or size == plain, "A part has the wrong size.")
+        with self._store.write() as db:
+            db.execute(
+                _ADD_RESULT,
+                {"job": self.id, "step": result.step, "edge": edge, "result": result.model_dump_json()},
+            )
+        self.results[edge] = result
+
+    def _dtype(self, ask: Ask) -> np.dtype:
+        return np.dtype("float64" if ask.statistics else self.offer.dtype)
+
+    def open_step(self, seats: tuple[Seat, ...], root: Any) -> None:
+        course, job = self.course, self.conductor.briefing.job
+        method = self.arrays.method if course.phase == "round" else None
+        fields = self.conductor.question(method) | {"brief": course.brief_blob}
+        if method and method.broadcast:
+            sent = {name: method.state[name] for name in method.broadcast}
+            fields["shared"] = self.blobs.write(f"shared-{fields['step']}", safetensors.save(sent))
+        certificate = b""
+        if job.protection == "paillier":
+            from tierfed.privacy.paillier import Certificate
+
+            certificate = Certificate.issue(self._key(job.key_bits).public, root).to_bytes()
+        course.task = Task(ask=Ask(**fields), seats=seats, patience=course.patience, certificate=certificate)
+        course.step, course.opened, self.results = course.task.ask.step, time.time(), {}
+
+    def close_step(self) -> None:
+        course, start = self.course, time.thread_time()
+        assert course.task
+        ask, before = course.task.ask, self.conductor.briefing.brief
+        results = [self.results[edge] for edge in sorted(self.results)]
+        parts = self._opened(course.task, results)
+        if ask.kind == "round":
+            arrays, old = self.arrays, self.arrays.weights
+            self.conductor.close_round(parts, results, arrays, time.time())
+            if arrays.weights is not old:
+                course.model = self.blobs.write(f"model-{ask.step}", arrays.weights.data.cast("B"))
+            state = {"method": arrays.method.state, "isolation": arrays.isolation}
+            if flat := {
+                f"{part}/{name}": np.asarray(a, order="C")
+                for part, own in state.items()
+                for name, a in own.items()
+            }:
+                course.state = self.blobs.write(f"{SECRET}state-{ask.step}", safetensors.save(flat))
+        else:
+            self.conductor.close_question(parts)
+        if (brief := self.conductor.briefing.brief) is not before:
+            course.brief_blob = self.blobs.write(f"brief-{ask.step}", brief.model_dump_json().encode())
+        self._records += self.conductor.end_step(results)
+        sent = sum(self.blobs.path(part.blob).stat().st_size for result in results for part in result.parts)
+        course.traffic.edge_up += sent
+        course.traffic.edge_down += (
+            len(results) * self.blobs.path(self.offer.start).stat().st_size * bool(ask.model)
+        )
+        course.traffic.cloud_seconds += time.thread_time() - start
+
+    def _opened(self, task: Task, results: list[Result]) -> list[Partial]:
+        parts = [part for result in results for part in result.parts]
+        if task.certificate and parts:
+            from tierfed.privacy.paillier import EdgeSum, open_total
+
+            job = self.conductor.briefing.job
+            sums = (EdgeSum.from_bytes(bytes(self.blobs.read(part.blob))) for part in parts)
+            return [open_total(self._key(job.key_bits), paillier_terms(job, task), sums)]
+        means = (np.frombuffer(self.blobs.read(part.blob), self._dtype(task.ask)) for part in parts)
+        return [
+            Partial(mean * np.float64(part.weight), part.weight, np.array(part.devices))
+            for part, mean in zip(parts, means, strict=True)
+        ]
+
+    def _key(self, bits: int) -> Any:
+        from tierfed.privacy.paillier import PrivateKey
+
+        if not self.blobs.has(_KEY):
+            self.blobs.write(_KEY, PrivateKey.generate(bits).to_bytes())
+        return PrivateKey.from_bytes(bytes(self.blobs.read(_KEY)))
+
+    def save(self) -> None:
+        """Compare and swap, so that no step closes twice; then drop the blobs that nothing names any more."""
+        course, ended = self.course, self.course.phase in ENDED
+        row = {"job": self.id, "old": self._version, "version": self._version + 1, "ended": ended}
+        with self._store.write() as db:
+            if not db.execute(_SAVE, row | {"course": COURSE.dump_json(course)}).rowcount:
+                raise Unavailable("Another process has changed this job.")
+            db.execute(_FORGET, {"job": self.id, "step": course.step + (course.task is None)})
+            for record in self._records:
+                db.execute(
+                    _ADD_RECORD, {"job": self.id, "round": record["round"], "record": json.dumps(record)}
+                )
+        self._version, self._records = self._version + 1, []
+        wanted = {OFFER, course.brief_blob, course.model, course.kept}
+        if not ended:
+            wanted |= {
+                self.offer.plan,
+                self.offer.start,
+                course.state,
+                _KEY,
+                course.task.ask.shared if course.task else None,
+            }
+        self.blobs.keep_only(
+            lambda name: name in wanted or bool(course.task and name.startswith(f"sum-{course.step}-"))
+        )

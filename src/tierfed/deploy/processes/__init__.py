@@ -1,0 +1,1 @@
+"""`--engine processes`: a real cloud, edges and devices on loopback, for one job."""

@@ -1,0 +1,34 @@
+"""The model that a job starts from."""
+
+from typing import Any
+
+from tierfed.core.defaults import Census, settle
+from tierfed.core.errors import InputError
+from tierfed.core.job import GIVEN, Job
+from tierfed.data.schema import Schema
+from tierfed.learn.executors import torch_device
+from tierfed.learn.models import architecture, build
+from tierfed.learn.network import Network
+from tierfed.learn.saved import SavedModel, require_given
+
+
+def starting_point(
+    job: Job, schema: Schema, model: Any, start: SavedModel | None
+) -> tuple[Job, str, Network]:
+    """The job with its model named, that model's architecture, and its first weights."""
+    built = start.card.architecture if start else None
+    if built and job.model == "auto":
+        job = job.model_copy(update={"model": built.removeprefix("private-")})
+    # The choice of model needs nothing that the devices have yet to tell.
+    named = settle(job, Census(schema.kind, schema.input_shape, [], 1, 1)).model
+    same = built is not None and built.removeprefix("private-") == named
+    name = built if built and same else architecture(named, private=job.unit is not None)
+    require_given(name, model)
+    module = build(model if name == GIVEN else name, schema.input_shape, schema.outputs, job.seed)
+    network = Network(start.load_into(module) if start else module, torch_device(job.accelerator))
+    if job.unit and network.has_batch_norm:
+        raise InputError(
+            "Cannot use batch norm with differential privacy: it mixes rows and keeps statistics that get no "
+            "noise. Replace it with nn.GroupNorm, or freeze it with requires_grad_(False)."
+        )
+    return job.model_copy(update={"model": named}), name, network

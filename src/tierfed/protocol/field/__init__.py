@@ -1,0 +1,1 @@
+"""A job over a network, as messages and state machines. `deploy` carries and stores them."""

@@ -1,0 +1,258 @@
+"""What operators, the cloud, edges and devices say to each other about a job.
+
+A job is a numbered series of steps, and each step is one sum, or one for each of a round's turns. Weights,
+plans and long uploads travel apart from these messages, as named blobs.
+"""
+
+import struct
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from tierfed.core.metrics import Classes, Numbers
+from tierfed.privacy.wire import Buffer, Refused
+
+JobId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+BlobName = Annotated[str, Field(pattern=r"^[0-9a-z][0-9a-z-]{0,79}$")]
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+Seconds = Annotated[float, Field(ge=0)]
+Reason = Annotated[str, Field(max_length=1000)]
+
+Receipt = Literal["accepted", "late", "again"]  # Accepted means on disk; again, that it must be sent again.
+
+MAX_WEIGHTS = 2**29
+INLINE = 2**20  # Bytes of a model or an upload that go with their message, and not as a blob.
+OFFER_PURPOSE = "job"
+LEFT = "it has left"
+_LENGTH = struct.Struct("<I")
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, ser_json_bytes="base64", val_json_bytes="base64"
+    )
+
+    def framed(self, *parts: Buffer) -> bytes:
+        """The length of this message's JSON, the JSON, and then any raw bytes."""
+        text = self.model_dump_json(exclude_defaults=True).encode()
+        return b"".join([_LENGTH.pack(len(text)), text, *parts])
+
+    @classmethod
+    def parse(cls, text: bytes | str) -> Self:
+        try:
+            return cls.model_validate_json(text)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            where = ".".join(map(str, problem["loc"]))
+            raise Refused(
+                f"The {cls.__name__} message is malformed: {where:.80}: {problem['msg']:.200}"
+            ) from None
+
+    @classmethod
+    def unframed(cls, data: bytes) -> tuple[Self, bytes]:
+        end = _LENGTH.size + (_LENGTH.unpack_from(data)[0] if len(data) >= _LENGTH.size else 0)
+        if len(data) < end:
+            raise Refused(f"The {cls.__name__} message is cut short.")
+        return cls.parse(data[_LENGTH.size : end]), data[end:]
+
+
+class Offer(Message):
+    """A job as its operator signed it. `plan` and `start` are blobs named by their SHA-256."""
+
+    format: Literal[1]
+    id: JobId
+    job: str
+    schema_text: str
+    architecture: str
+    plan: BlobName | None
+    start: BlobName
+    size: Annotated[int, Field(ge=1, le=MAX_WEIGHTS)]
+    trainable: Annotated[int, Field(ge=1, le=MAX_WEIGHTS)]
+    dtype: Literal["float32", "float64"]
+    classes: Count | None  # How many the model scores; 0 for numbers; None if only its loss can be told.
+    label_shape: tuple[Count, ...]
+    whole_labels: bool
+    whole_inputs: bool
+    own_loss: bool
+    delta_given: bool
+
+    @property
+    def kind_of_rule(self) -> Classes | Numbers | None:
+        return None if self.classes is None else Classes(self.classes) if self.classes else Numbers()
+
+
+class SignedOffer(Message):
+    offer: str  # JSON, so that the signed bytes are kept exactly.
+    credential: bytes
+    signature: bytes
+
+
+class Brief(Message):
+    """The sums that a job has opened so far and that devices need to know."""
+
+    scaling: tuple[tuple[tuple[float, ...], float], ...] = ()  # Each answer, and its noise.
+    counts: tuple[float, ...] | None = None
+    devices: Count = 0
+
+
+class Exam(Message):
+    """Which of a device's rows to score, and how."""
+
+    rows: Literal["train", "validation", "holdout"]
+    scores: Literal["loss", "plain", "detailed"]
+
+
+class Ask(Message):
+    """One step, as every device in it sees it."""
+
+    job: JobId
+    step: Count
+    kind: Literal["scaling", "census", "round", "check", "threshold", "scores"]
+    length: Annotated[int, Field(ge=1, le=2 * MAX_WEIGHTS + 1)]
+    brief: BlobName
+    model: BlobName | None = None
+    shared: BlobName | None = None  # The state that a method sends down with the model.
+    round: Count = 0
+    turns: Count = 1
+    exams: tuple[Exam, ...] = ()
+    threshold: float = 0.0
+
+    @property
+    def statistics(self) -> bool:
+        return self.kind != "round"
+
+    def sum_id(self, turn: int) -> bytes:
+        return f"{self.job}-{self.step}-{turn}".encode()
+
+
+class Seat(Message):
+    device: Count
+    edge: Count
+    slot: Count  # The device's place in the job, from which its batches are drawn.
+    counted: Count | None = None  # The last round in which its update was used.
+
+
+class Task(Message):
+    """One step, as the cloud gives it to the edges. A seat's edge sums it, wherever the device now is."""
+
+    ask: Ask
+    seats: tuple[Seat, ...]
+    patience: Seconds
+    certificate: bytes = b""  # The cloud's Paillier key.
+
+
+class Part(Message):
+    """A sum for the cloud. Its blob holds the mean, or under Paillier the ciphertexts."""
+
+    blob: BlobName
+    devices: tuple[Count, ...]
+    weight: Annotated[float, Field(gt=0)]
+
+
+class Result(Message):
+    """An edge's share of a step."""
+
+    job: JobId
+    step: Count
+    parts: tuple[Part, ...]
+    broken: tuple[Count, ...] = ()  # Devices with no finite update.
+    slowest: Seconds = 0.0
+    cut_off: bool = False  # A device was still at work when patience ran out.
+    seconds: Seconds = 0.0
+    bytes_up: Count = 0
+    bytes_down: Count = 0
+
+
+class Standing(Message):
+    """Where a device stands on the current job."""
+
+    job: JobId | None = None
+    declined: Reason | None = None
+    busy: bool = False  # Still reading its data, or working on an order.
+    beat: Count = 0  # Rises with each call.
+
+    def ready_for(self, job: str | None) -> bool:
+        return self.job == job and not (self.declined or self.busy)
+
+    def same_as(self, other: "Standing") -> bool:
+        return (self.job, self.declined, self.busy) == (other.job, other.declined, other.busy)
+
+
+class Presence(Message):
+    device: Count
+    age: Seconds
+    standing: Standing
+
+
+class Report(Message):
+    """An edge to the cloud. A position is a job's number and its step plus one, and only rises."""
+
+    position: tuple[Count, Count]
+    devices: tuple[Presence, ...]
+    waiting: tuple[Count, ...] = ()  # For these devices.
+    trouble: Reason | None = None
+    result: Result | None = None
+    hold: bool = False
+
+
+class News(Message):
+    position: tuple[Count, Count]
+    job: JobId | None = None
+    task: Task | None = None
+
+
+class Reply(Message):
+    """Goes with a device's answer to an order: the bytes after it, or a blob sent beforehand."""
+
+    step: Count
+    turn: Count
+    stage: Count
+    blob_size: Count | None = None
+    withdrawn: Literal["broken", "unable"] | None = None
+
+
+def upload_name(step: int, turn: int, device: int) -> str:
+    return f"up-{step}-{turn}-{device}"
+
+
+class Poll(Message):
+    """A device to its edge. Unless the device is busy, the answer is held back until there is work."""
+
+    standing: Standing
+    reply: Reply | None = None
+
+
+class Work(Message):
+    """Followed by the protocol's request, of `request_size` bytes, and then the model if it is short."""
+
+    ask: Ask
+    turn: Count
+    stage: Count
+    seat: Seat
+    model: BlobName | None
+    request_size: Count
+    credentials: tuple[bytes, ...] = ()
+
+
+class Order(Message):
+    """An edge to a device. `job` is the current one."""
+
+    job: JobId | None = None
+    receipt: Receipt | None = None
+    work: Work | None = None
+
+
+class Status(Message):
+    """A job, as an operator sees it. It is `running` only while all that it waits for is known to be at work."""
+
+    id: JobId
+    state: str
+    why: str | None  # What it waits for, or why it failed.
+    round: Count
+    rounds: Count | None
+    description: str
+    aggregation: str
+    declined: dict[str, str]
+    isolated: list[str]
+    notices: list[str]
+    history: list[dict[str, Any]] = []
