@@ -19,12 +19,7 @@ from tierfed.deploy.members.operator import Operator
 from tierfed.deploy.members.serving import cloud_server, edge_server
 from tierfed.deploy.trust.keyring import Keyring
 
-COMMAND = [
-    sys.executable,
-    "-c",
-    "from tierfed.cli.main import cli, main; from tierfed.cli.federation import COMMANDS\n"
-    "for command in COMMANDS: cli.add_command(command)\nmain()",
-]
+COMMAND = [sys.executable, "-m", "tierfed"]
 
 
 class InThread:

@@ -69,7 +69,7 @@ def test_long_vectors_travel_in_pieces_and_int8_shortens_them(crew):
     assert_same(full.model, expected)
     assert_same(small.model, expected, 1e-4)
     assert full.summary["cost"]["bytes_up"] > 3.5 * small.summary["cost"]["bytes_up"]
-    assert not [path for path in crew.folder.rglob("up-*")]
+    assert not list(crew.folder.rglob("up-*"))
 
 
 def test_separate_edges_run_their_own_rounds_and_a_small_one_hands_its_devices_on(crew):

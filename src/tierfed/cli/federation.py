@@ -1,8 +1,6 @@
 """Commands that make and run a federation."""
 
 import contextlib
-import importlib
-import importlib.util
 import re
 from collections.abc import Callable
 from typing import Any
@@ -37,13 +35,6 @@ def _listening(usual: int) -> Callable[[Any], Any]:
         help=f"By default the last one used, or that of the address, or {usual}. 0 takes a free one.",
     )
     return lambda command: host(port(_ADDRESS(command)))
-
-
-def _extensions(name: str) -> list[Any]:
-    """What `tierfed.deploy.jobs` adds to a server: one extension, or several."""
-    module = "tierfed.deploy.jobs"
-    found = getattr(importlib.import_module(module), name, []) if importlib.util.find_spec(module) else []
-    return list(found) if isinstance(found, list | tuple) else [found]
 
 
 def _serve(server: Any, what: str, host: str) -> None:
@@ -112,11 +103,9 @@ def revoke(name: str, federation: str) -> None:
 @FEDERATION
 def cloud(federation: str, **where: Any) -> None:
     """Run the cloud. It also serves as an edge."""
-    from tierfed.deploy.members.serving import cloud_server
+    from tierfed.deploy.jobs.servers import cloud_server
 
-    server = cloud_server(
-        federation, extensions=_extensions("CLOUD"), edge_extensions=_extensions("EDGE"), **where
-    )
+    server = cloud_server(federation, **where)
     _serve(server, "The cloud", where["host"])
 
 
@@ -129,9 +118,9 @@ def cloud(federation: str, **where: Any) -> None:
 )
 def edge(code: str | None, home: str | None, **where: Any) -> None:
     """Run an edge, with a code from `tierfed invite --edge`. The same command starts it again."""
-    from tierfed.deploy.members.serving import edge_server
+    from tierfed.deploy.jobs.servers import edge_server
 
-    server = edge_server(home, code, extensions=_extensions("EDGE"), **where)
+    server = edge_server(home, code, **where)
     _serve(server, f"Edge {server.name}", where["host"])
 
 
