@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from tierfed.core.data_options import DataOptions
+from tierfed.core.data_options import DataOptions, ReadOptions
 from tierfed.core.errors import InputError
+from tierfed.data.identity import identities
 from tierfed.data.load import load
-from tierfed.learn.plans.reading import load_apart
+from tierfed.learn.plans.reading import identity_apart, load_apart
 
 
 @pytest.fixture
@@ -35,3 +36,8 @@ def test_a_table_read_apart_is_the_same(table, declared, monkeypatch):
 def test_its_errors_come_back_as_they_are(table):
     with pytest.raises(InputError, match="Did you mean 'failed'"):
         load_apart(table, DataOptions(label="faild"))
+
+
+def test_its_identity_is_the_same(table):
+    options = ReadOptions(missing=("0",))
+    assert [identity_apart(table, options)] == identities([table], options)

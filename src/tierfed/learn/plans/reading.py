@@ -1,12 +1,16 @@
-"""Reads a device's table in a short-lived process, since the table library never gives its 60 MB back."""
+"""Reads a device's table in a short-lived process, since the table library never gives its 60 MB back.
+
+Anything but a table in a file is read in this process.
+"""
 
 import os
 import sys
-from typing import IO, Any
+from typing import Any
 
-from tierfed.core.data_options import DataOptions
+from tierfed.core.data_options import DataOptions, ReadOptions
 from tierfed.core.errors import InputError, TierfedError
 from tierfed.data.fleet import Fleet, Shards
+from tierfed.data.identity import identities
 from tierfed.data.load import Loaded, load
 from tierfed.data.schema import Schema
 from tierfed.data.sources import Source, kind_of, path_of
@@ -14,27 +18,42 @@ from tierfed.learn.plans import pipe
 from tierfed.learn.plans.sandbox import child
 
 _ROLES = ("train", "validation", "holdout")
+Answer = tuple[dict[str, Any], dict[str, Any]]  # What goes as JSON, and the arrays.
 
 
 def load_apart(
     source: Source, options: DataOptions, *, private: bool = False, schema: Schema | None = None
 ) -> Loaded:
-    """What `data.load.load` gives for one source. Anything but a table in a file is read in this process."""
-    path = path_of(source)
-    if path is None or kind_of(source) != "table":
+    """What `data.load.load` gives for one source."""
+    if not _is_table_file(source):
         return load([source], options, private=private, schema=schema)
-    request = {
-        "path": os.fspath(path),
-        "options": options.model_dump_json(
-            include=options.model_fields_set & DataOptions.model_fields.keys()
-        ),
-        "private": private,
-        "schema": schema and schema.model_dump_json(),
-    }
+    reply, arrays = _ask("load", source, options, private=private, schema=schema and schema.model_dump_json())
+    shards: dict[str, Any] = dict.fromkeys(_ROLES)
+    for role in arrays.keys() & _ROLES:
+        shards[role] = Shards(arrays["x"], arrays["y"], arrays[role], arrays[f"{role} offsets"])
+    fleet = Fleet(reply["names"], **shards, test=None)
+    return Loaded(
+        Schema.model_validate_json(reply["schema"]), fleet, reply["notices"], reply["fingerprints"].copy
+    )
+
+
+def identity_apart(source: Source, options: ReadOptions) -> str:
+    """What `data.identity.identities` gives for one source."""
+    if not _is_table_file(source):
+        return identities([source], options)[0]
+    return str(_ask("identity", source, options)[0]["identity"])
+
+
+def _is_table_file(source: Source) -> bool:
+    return path_of(source) is not None and kind_of(source) == "table"
+
+
+def _ask(do: str, source: Source, options: ReadOptions, **more: Any) -> Answer:
+    chosen = options.model_dump_json(include=options.model_fields_set & DataOptions.model_fields.keys())
     with child(__name__, os.environ) as process:
         assert process.stdin and process.stdout
         try:
-            pipe.send(process.stdin, request, {})
+            pipe.send(process.stdin, {"do": do, "path": str(path_of(source)), "options": chosen, **more}, {})
             reply, layout = pipe.receive_header(process.stdout, limit=-1)
             arrays = pipe.receive_arrays(process.stdout, layout)
         except (EOFError, OSError) as error:
@@ -43,34 +62,33 @@ def load_apart(
             process.kill()
     if "error" in reply:
         raise (InputError if reply["input"] else TierfedError)(reply["error"])
-    shards: dict[str, Any] = {
-        role: Shards(arrays["x"], arrays["y"], arrays[role], arrays[f"{role} offsets"])
-        if role in arrays
-        else None
-        for role in _ROLES
-    }
-    fleet = Fleet(reply["names"], **shards, test=None)
-    return Loaded(
-        Schema.model_validate_json(reply["schema"]), fleet, reply["notices"], reply["fingerprints"].copy
+    return reply, arrays
+
+
+def _answer(do: str, path: str, options: str, private: bool = False, schema: str | None = None) -> Answer:
+    chosen = DataOptions.model_validate_json(options)
+    if do == "identity":
+        return {"identity": identities([path], chosen)[0]}, {}
+    loaded = load(
+        [path], chosen, private=private, schema=Schema.model_validate_json(schema) if schema else None
     )
-
-
-def _read(replies: IO[bytes], path: str, options: str, private: bool, schema: str | None) -> None:
-    given = Schema.model_validate_json(schema) if schema else None
-    try:
-        loaded = load([path], DataOptions.model_validate_json(options), private=private, schema=given)
-        fingerprints = loaded.fingerprints
-    except TierfedError as error:
-        pipe.send(replies, {"error": str(error), "input": isinstance(error, InputError)}, {})
-        return
     fleet = loaded.fleet
     arrays: dict[str, Any] = {"x": fleet.train.x, "y": fleet.train.y}
     for role in _ROLES:
         if (shards := getattr(fleet, role)) is not None:
             arrays |= {role: shards.rows, f"{role} offsets": shards.offsets}
     reply = {"schema": loaded.schema.model_dump_json(), "names": fleet.names, "notices": loaded.notices}
-    pipe.send(replies, reply | {"fingerprints": fingerprints}, arrays)
+    return reply | {"fingerprints": loaded.fingerprints}, arrays
+
+
+def _serve() -> None:
+    replies = pipe.reply_stream()
+    try:
+        answer = _answer(**pipe.receive_header(sys.stdin.buffer, limit=-1)[0])
+    except TierfedError as error:
+        answer = {"error": str(error), "input": isinstance(error, InputError)}, {}
+    pipe.send(replies, *answer)
 
 
 if __name__ == "__main__":
-    _read(pipe.reply_stream(), **pipe.receive_header(sys.stdin.buffer, limit=-1)[0])
+    _serve()

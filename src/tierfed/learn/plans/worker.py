@@ -29,6 +29,7 @@ from tierfed.learn.plans.errors import PlanError
 
 Arrays = dict[str, Array]
 _SMALL = 200_000  # Weights, below which waking other cores costs more than it saves.
+_LARGE = 2**24
 _SETTINGS = {
     "load_model_format": "ONNX",  # Its other format has not been checked.
     "set_denormal_as_zero": "1",  # Tiny numbers are slow, which would let a record's values set the time.
@@ -75,6 +76,8 @@ class Runner:
     def _session(self, graph: str) -> tuple[Any, list[str], Arrays]:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = self._threads, 4
+        # Each graph would keep the memory of its largest run for good.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = self._manifest["size"] < _LARGE
         for setting, value in _SETTINGS.items():
             options.add_session_config_entry(f"session.{setting}", value)
         session = onnxruntime.InferenceSession(

@@ -128,6 +128,11 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
     return direction * (length * direction.square().sum(others, keepdim=True).rsqrt())
 
 
+def _embedding(*args: Any, **kwargs: Any) -> Tensor:
+    kwargs["sparse"] = False
+    return functional.embedding(*args, **kwargs)
+
+
 def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     products = (a[..., :, None] * b[..., None, :]).flatten(-2)
     return functional.linear(products, weight.flatten(1), bias)
@@ -142,7 +147,7 @@ _RESTATED: dict[Any, Callable[..., Tensor]] = {
     torch._C._nn.pad: _pad,
     functional.one_hot: _one_hot,
     functional.bilinear: _bilinear,
-    functional.embedding: lambda *args, **kwargs: functional.embedding(*args, **kwargs | {"sparse": False}),
+    functional.embedding: _embedding,
     torch._weight_norm: _weight_norm,
     **{
         f: partial(_separable, f)

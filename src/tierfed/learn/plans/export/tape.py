@@ -147,7 +147,7 @@ class Recorder(Mode):
         with self, _without_writes():
             outputs = function(**wrapped)
             for tensor in outputs.values():
-                torch._functionalize_sync(tensor)  # type: ignore[attr-defined]
+                torch._functionalize_sync(tensor)
         self.tape.outputs = {
             name: self._value(torch._from_functional_tensor(tensor)) for name, tensor in outputs.items()
         }

@@ -17,6 +17,7 @@ from tierfed.learn.plans.predictor import PlanPredictor
 from tierfed.learn.step import Objective
 
 _ROWS = 17
+_DRAWN = 65521  # Random numbers for a layer, repeated if it is larger. A prime, so that rows still differ.
 _TOLERANCE = 1e-3
 # A ReLU that rounds to the other side of zero can move a deep model's gradient by a percent. So after a
 # miss, other weights are tried, and a result may be off by as much as PyTorch's own is when they are nudged.
@@ -40,18 +41,21 @@ def verify(bundle: bytes, network: Network, objective: Objective, x: Array, y: A
             miss = trial.miss(weights, _moved(network, weights.copy(), nudge, random) if nudge else None)
             if miss is None:
                 return "rows" not in plan.manifest.graphs or trial.row_gradients_agree(weights)
-    raise UnexportableError(miss)
+    raise UnexportableError(str(miss))
 
 
 def _moved(network: Network, weights: Floats, share: float, random: np.random.Generator) -> Floats:
     for slot in network.parameters:
         part = weights[slot.span]
-        part += share * (part.std() or 0.4) * random.standard_normal(len(part), np.float32)
+        noise = (
+            share * (part[:_DRAWN].std() or 0.4) * random.standard_normal(min(len(part), _DRAWN), np.float32)
+        )
+        part += np.resize(noise, len(part))
     return weights
 
 
-def _distance(a: Any, b: Any = 0) -> float:
-    return float(np.linalg.norm(np.ravel(a) - np.ravel(b)))
+def _distance(a: Any, b: Any = None) -> float:
+    return float(np.linalg.norm(np.ravel(a) if b is None else np.ravel(a) - np.ravel(b)))
 
 
 @dataclass(frozen=True)
@@ -132,7 +136,7 @@ class _Trial:
     def row_gradients_agree(self, weights: Floats) -> bool:
         plan = self.plan
         layout = {"gradients": [plan.dtype.name, [_ROWS, plan.trainable]]}
-        given = plan.batch(self.x, self.y) | {"keys": derive(0, np.arange(_ROWS))}
+        given: dict[str, Any] = plan.batch(self.x, self.y) | {"keys": derive(0, np.arange(_ROWS))}
         with plan.holding(weights, keep=True) as sandbox:
             together, alone = (
                 sandbox.ask("gradients", layout, together=way, **given)["gradients"] for way in (True, False)
