@@ -58,11 +58,11 @@ def settle(job: Job, census: Census, *, own_loss: bool = False) -> Job:
         job = _for_images(job, census) if _images(job, census) else _for_rows(job, census)
 
     job = job.filled(optimizer="adam", momentum=0.0, weight_decay=0.0, schedule="cosine", edge_rounds=1)
+    job = job if _adaptive(job) else job.filled(server_momentum=0.0)
     job = job.filled(validation=0.0, keep="auto" if job.validation and _can_validate(job) else "last")
-    # With two classes a site's own rate of each is often real knowledge, which the correction would remove.
-    skewed = (
-        len(census.classes) > 2 and census.kind != "tensor" and job.federated and not (own_loss or job.unit)
-    )
+    # The correction pays where rounds are costly and few. A table gets enough of them to do better without.
+    many_classes = len(census.classes) > 2 and _images(job, census) and census.kind != "tensor"
+    skewed = many_classes and job.federated and not (own_loss or job.unit)
     return job.filled(lr=0.001 if job.optimizer == "adam" else 0.05, skew_correction=skewed)
 
 
@@ -97,7 +97,10 @@ def _model(job: Job, census: Census) -> str:
     shape = census.input_shape
     if len(shape) == 3 or (len(shape) == 2 and min(shape) >= 16):
         return "cnn"
-    return "cnn1d" if len(shape) == 2 else "mlp"
+    if len(shape) == 2:
+        return "cnn1d"
+    # Hiding a whole device takes so much noise that hidden layers learn less than they lose.
+    return "linear" if job.unit == "device" else "mlp"
 
 
 def _spread_out(job: Job, census: Census, rounds: int, epochs: float) -> Job:
@@ -114,7 +117,8 @@ def _for_rows(job: Job, census: Census) -> Job:
     assert census.rows
     rows, width = census.rows, math.prod(census.input_shape)
     batch = 2 ** round(math.log2(_clamp(rows / census.devices / 40, 16, 512)))
-    affordable = 6e7 / width if job.model == "cnn1d" else 5e8 / (width + 100)  # Rows, in ten seconds or so.
+    # The rows that one core gets through in ten seconds or so.
+    affordable = 4e7 / (width + 100) if job.model == "cnn1d" else 5e8 / (width + 100)
     job = _spread_out(job, census, _TABLE_ROUNDS, _clamp(affordable / rows, 3, _TABLE_EPOCHS))
     job = job.filled(batch_size=batch)
     if _can_validate(job) and job.keep != "last" and _VALIDATED_ROWS[0] <= rows <= _VALIDATED_ROWS[1]:
@@ -122,16 +126,27 @@ def _for_rows(job: Job, census: Census) -> Job:
     if ":" in job.model:
         return job
 
+    if _adaptive(job) and not job.optimizer:
+        job = job.filled(server_lr=0.03)
     # Adam rescales each device's gradient in its own way, so where sites differ their mean heads for the wrong
     # model. But only Adam is safe on numbers of unknown scale.
     job = job.filled(optimizer="adam" if census.kind == "tensor" else "sgd")
     if job.optimizer == "adam":
         return job.filled(lr=0.003 if job.model == "cnn1d" else 0.01)
     seen = rows / census.devices if job.method == "alone" else rows
+    job = _with_server_momentum(job, 1 - 5 / _cohort(job, census))
     job = job.filled(momentum=0.9, weight_decay=_short(min(0.5 / seen, 0.005)))
     # The largest stable step shrinks with the width of the last layer's input, which only mlp keeps fixed.
     rate = {"linear": min(0.5 / width, 0.03), "cnn1d": min(0.5 / width, 0.02)}.get(job.model, 0.1)
     return job.filled(lr=_short(rate * _step_factor(job, census)))
+
+
+def _with_server_momentum(job: Job, wanted: float) -> Job:
+    """As much of `wanted` as has time to die down. Stale updates would make it overshoot."""
+    assert job.rounds
+    if _adaptive(job) or job.method in ("fedbuff", "alone") or ":" in job.method:
+        return job
+    return job.filled(server_momentum=_short(_clamp(min(wanted, 1 - 10 / job.rounds), 0, 0.9)))
 
 
 def _step_factor(job: Job, census: Census) -> float:
@@ -181,7 +196,7 @@ def _for_private_records(job: Job, census: Census) -> Job:
         return job
     assert job.local_epochs
     job = job.filled(schedule="constant")
-    job = job if _adaptive(job) else job.filled(server_momentum=_short(_clamp(1 - 16 / job.rounds, 0, 0.9)))
+    job = _with_server_momentum(job, 0.9)
     steps = turns * max(round(job.local_epochs / rate), 1)
     reach = _reach(job, census, census.rows / math.sqrt(census.devices))
     inertia = (1 - (job.server_momentum or 0)) * (1 - (job.momentum or 0))
@@ -189,9 +204,16 @@ def _for_private_records(job: Job, census: Census) -> Job:
 
 
 def _for_private_devices(job: Job, census: Census) -> Job:
+    chosen = job.schedule is None  # It is set by now if the user is in charge of the optimiser.
     job = job.filled(batch_size=32, rounds=20, local_epochs=1.0, optimizer="sgd", schedule="constant")
     assert job.rounds
+    # Under masks the devices of a group share one dose of noise, sized for about half of them.
     sharing = min(_cohort(job, census), job.group_size or 32) / 2 if job.protection == "masked" else 1
     reach = _reach(job, census, math.sqrt(census.devices * max(sharing, 1)))
-    job = job.filled(clip=_short(min(reach / job.rounds / (job.edge_rounds or 1), 1)))
-    return job.filled(lr=0.3) if job.optimizer == "sgd" and ":" not in job.model else job
+    step = min(reach / 2 / job.rounds / (job.edge_rounds or 1), 0.5)
+    if chosen and job.clip is None and not _adaptive(job):
+        # An update shorter than the clip gets the same noise for less signal. So clip hard, and scale back up.
+        job = job.filled(clip=0.01, server_lr=_short(step / 0.01))
+    if job.model == "linear" and job.optimizer == "sgd":
+        job = job.filled(lr=0.1 if census.classes else _short(min(0.5 / math.prod(census.input_shape), 0.1)))
+    return job.filled(clip=_short(step))
