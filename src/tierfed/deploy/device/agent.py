@@ -1,11 +1,12 @@
 """The device's loop: ask the edge for an order, carry it out, and send the answer with the next asking."""
 
 import contextlib
+import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
@@ -13,15 +14,15 @@ from tierfed.core.errors import TierfedError
 from tierfed.core.policy import Policy, releases
 from tierfed.deploy.device.holdings import Holdings
 from tierfed.deploy.device.participant import Participant
-from tierfed.deploy.device.sender import Sender
-from tierfed.deploy.jobs.blobs import MAX_BLOB, download, upload
-from tierfed.deploy.members.membership import Membership
+from tierfed.deploy.device.sender import Sender, forget_secrets
+from tierfed.deploy.jobs.blobs import MAX_BLOB, Transfer, download
+from tierfed.deploy.members.membership import FAIL_OVER, Membership
 from tierfed.deploy.net import errors
 from tierfed.privacy.fixed_point import OutOfRange
 from tierfed.privacy.ledger import BudgetSpent
 from tierfed.privacy.wire import Buffer, Refused, require
 from tierfed.protocol.credentials import Role
-from tierfed.protocol.field.briefing import offered_job
+from tierfed.protocol.field.briefing import Unanswered, offered_job
 from tierfed.protocol.field.messages import (
     INLINE,
     LEFT,
@@ -37,14 +38,20 @@ from tierfed.protocol.field.messages import (
 from tierfed.protocol.field.patience import HEARTBEAT
 
 _PATIENCE = 5.0  # For one request. The loop then says what is wrong, and goes on trying.
-_LONGEST_PAUSE = 10.0
+_LONGEST_PAUSE = 3.0  # Short enough for the device to stay in sight.
 
 
 @dataclass(frozen=True)
 class _Outgoing:
     work: Work
-    parts: list[Buffer]
-    withdrawn: Any = None
+    transfer: Transfer
+    withdrawn: Literal["broken", "unable"] | None = None
+
+
+def _of_the_disk(error: Exception) -> bool:
+    """The ledger reports a failing disk as a bare `TierfedError`."""
+    cause = error.__cause__ if type(error) is TierfedError else error
+    return isinstance(cause, OSError | sqlite3.Error)
 
 
 class Agent:
@@ -68,6 +75,8 @@ class Agent:
         self._job: str | None = None
         self._declined: str | None = None
         self._taken: tuple[Participant, Sender] | None = None
+        self._outgoing: _Outgoing | None = None
+        self._trouble: str | None = None
         self._busy, self._stop = False, threading.Event()
         self.jobs_ended = 0
 
@@ -77,21 +86,22 @@ class Agent:
     def run(self, *, jobs: int | None = None) -> None:
         """Work until stopped or revoked, or until this device has seen out `jobs` jobs."""
         threading.Thread(target=self._beat, daemon=True).start()
-        outgoing, trouble, pause = None, "", 0.2
+        told, pause = "", 0.05
         try:
             while not self._stop.is_set() and self.jobs_ended != jobs:
                 try:
-                    outgoing, trouble, pause = self._exchange(outgoing), "", 0.2
+                    self._exchange()
+                    told, pause = "", 0.05
+                    continue
                 except errors.Revoked:
                     raise
                 except errors.NotFound:  # The job moved on while this device was at work.
-                    outgoing = None
-                except (Refused, errors.HttpError, OSError) as error:
-                    if trouble != (trouble := str(error)):
-                        self._say(f"Warning: {trouble} Trying again.")
-                    if isinstance(error, errors.Rejected) and outgoing:
-                        outgoing = None if outgoing.withdrawn else _Outgoing(outgoing.work, [], "unable")
-                    self._stop.wait(pause := min(2 * pause, _LONGEST_PAUSE if self._taken is None else 1))
+                    self._outgoing = None
+                except (TierfedError, OSError) as error:
+                    if told != (told := str(error).rstrip(".")):
+                        self._say(f"Warning: {told}. Trying again.")
+                    self._recover(error)
+                self._stop.wait(pause := min(2 * pause, _LONGEST_PAUSE if self._taken is None else 1))
         finally:
             self._stop.set()
             self._declined, self._busy = LEFT, True
@@ -99,19 +109,31 @@ class Agent:
             if self._taken:
                 self._taken[0].close()
 
-    def _standing(self) -> Standing:
-        return Standing(job=self._job, declined=self._declined, busy=self._busy, beat=time.time_ns() // 1000)
+    def _recover(self, error: Exception) -> None:
+        if _of_the_disk(error):
+            self._trouble = "its disk is full or failing; its own log says more"
+        refused = isinstance(error, errors.Rejected) and not isinstance(error, errors.Unauthenticated)
+        if refused and (sent := self._outgoing):
+            self._outgoing = None if sent.withdrawn else _Outgoing(sent.work, Transfer([]), "unable")
 
-    def _send_standing(self) -> None:
+    def _standing(self) -> Standing:
+        beat = time.time_ns() // 1000  # Read first, so that an older standing never has the later beat.
+        return Standing(
+            job=self._job, declined=self._declined, busy=self._busy, trouble=self._trouble, beat=beat
+        )
+
+    def _send_standing(self, patience: float = 0) -> None:
         with contextlib.suppress(TierfedError, OSError):
-            self.member.request("POST", "/v1/work", Poll(standing=self._standing()).framed(), 3, patience=0)
+            self.member.request(
+                "POST", "/v1/work", Poll(standing=self._standing()).framed(), 4, patience=patience
+            )
 
     def _beat(self) -> None:
         where = self._position() if self._position else None
         while not self._stop.wait(HEARTBEAT):
             if self._busy:
-                self._send_standing()
-            with contextlib.suppress(TierfedError, OSError):
+                self._send_standing(FAIL_OVER + 1)
+            with contextlib.suppress(TierfedError, OSError, ValueError):
                 if self._position and where != (where := self._position()):
                     self._say(f"Moved, and is now at the edge {self.member.move(where).edge.name}.")
 
@@ -129,41 +151,35 @@ class Agent:
     def _fetch(self, name: str, most: int = MAX_BLOB) -> Buffer:
         return memoryview(download(self._request, f"/v1/work/{self._job}/blobs/{name}", most))
 
-    def _exchange(self, outgoing: _Outgoing | None) -> _Outgoing | None:
-        reply, parts = None, outgoing.parts if outgoing else []
-        if outgoing:
-            work, size = outgoing.work, sum(map(len, parts))
-            if size > INLINE:
-                with self._working():
-                    upload(
-                        self._request, f"/v1/work/{self._job}/steps/{work.ask.step}/turns/{work.turn}", parts
-                    )
-                parts = []
-            blob_size = size if size > INLINE else None
-            reply = Reply(
-                step=work.ask.step,
-                turn=work.turn,
-                stage=work.stage,
-                blob_size=blob_size,
-                withdrawn=outgoing.withdrawn,
-            )
+    def _reply(self, outgoing: _Outgoing) -> tuple[Reply, list[Buffer]]:
+        """The reply and its bytes. Long ones are sent ahead."""
+        work, transfer = outgoing.work, outgoing.transfer
+        reply = Reply(step=work.ask.step, turn=work.turn, stage=work.stage, withdrawn=outgoing.withdrawn)
+        if transfer.size <= INLINE:
+            return reply, transfer.parts
+        with self._working():
+            transfer.send(self._request, f"/v1/work/{self._job}/steps/{work.ask.step}/turns/{work.turn}")
+        return reply.model_copy(update={"blob_size": transfer.size}), []
+
+    def _exchange(self) -> None:
+        reply, parts = self._reply(self._outgoing) if self._outgoing else (None, [])
         poll = Poll(standing=self._standing(), reply=reply).framed(*parts)
-        timeout = 5 + HEARTBEAT + (600 if reply and reply.blob_size else 0) * bool(self._taken)
-        with self._working() if reply and reply.blob_size else contextlib.nullcontext():
-            order, data = Order.unframed(
-                self.member.request("POST", "/v1/work", poll, timeout, patience=_PATIENCE)
-            )
-        if outgoing and order.receipt == "accepted" and not outgoing.withdrawn:
-            self._acknowledged(outgoing.work)
+        order, data = Order.unframed(
+            self.member.request("POST", "/v1/work", poll, 5 + HEARTBEAT, patience=_PATIENCE)
+        )
+        if self._outgoing and order.receipt == "accepted" and not self._outgoing.withdrawn:
+            self._acknowledged(self._outgoing.work)
+        if self._outgoing and order.job == self._job and order.receipt in ("again", "resend"):
+            if order.receipt == "resend":
+                self._outgoing.transfer.offset = 0
+            return
+        self._outgoing = None
         if order.job != self._job:
             self._switch(order.job)
-            return None
-        if order.receipt == "again":
-            return outgoing
-        if order.work is None or self._taken is None:
-            return None
-        with self._working():
-            return self._carry_out(order.work, data, *self._taken)
+        elif order.work and self._taken and not self._declined:
+            with self._working():
+                self._outgoing = self._carry_out(order.work, data, *self._taken)
+            self._trouble = None
 
     def _acknowledged(self, work: Work) -> None:
         if work.ask.kind == "round" and work.model:
@@ -172,24 +188,29 @@ class Agent:
     def _switch(self, job: str | None) -> None:
         if self._taken:
             self._taken[0].close()
-            self._taken[1].forget_secrets()
             self._say(f"Job {self._job} has ended.")
             self.jobs_ended += 1
-        self._job, self._taken, self._declined = job, None, None
-        if job is None:
-            return
         try:
             with self._working():
-                self._consider(job)
-        except (errors.HttpError, OSError):
+                self._job, self._taken, self._declined = job, None, None
+                self._tidy()
+                if job:
+                    self._consider(job)
+        except (TierfedError, OSError):
             self._job = None
             raise
+        self._trouble = None
+
+    def _tidy(self) -> None:
+        with contextlib.suppress(OSError, Refused):
+            forget_secrets(self.member.home / "jobs", self._job)
 
     def _consider(self, id: str) -> None:
         problem = "the offer is not one that an operator signed"
         try:
             signed = SignedOffer.parse(bytes(self._fetch("offer", 2**24)))
-            operator = self.member.verify(signed.credential, Role.OPERATOR)
+            # A job may outlast the credential that signed it.
+            operator = self.member.verify(signed.credential, Role.OPERATOR, lapsed=True)
             operator.vouches(OFFER_PURPOSE, signed.offer.encode(), signed.signature)
             offer = Offer.parse(signed.offer)
             require(offer.id == id, "The offer is for another job.")
@@ -200,15 +221,16 @@ class Agent:
             problem = (
                 "its data, its privacy budget or its software does not suit the job; its own log says how"
             )
+            sender = Sender(offer, job, self.member, folder)
             participant = Participant(
                 offer, self.member.id, self._holdings, self._policy, folder, self._fetch
             )
-        except errors.HttpError:
-            raise
-        except TierfedError as error:
+        except Exception as error:  # Whatever a server sends, the device lives on.
+            if isinstance(error, errors.HttpError) or _of_the_disk(error):
+                raise
             self._decline(problem, str(error))
             return
-        self._taken = participant, Sender(offer, job, self.member, folder)
+        self._taken = participant, sender
         for text in (*participant.notices, f"Taking job {id}: {job.method} of {job.model}. {releases(job)}"):
             self._say(text)
 
@@ -230,14 +252,17 @@ class Agent:
 
         try:
             require(work.ask.job == offer.id, "The order is for another job.")
-            return _Outgoing(work, sender.answer(work, data[: work.request_size], release))
-        except errors.HttpError:
-            raise
+            return _Outgoing(work, Transfer(sender.answer(work, data[: work.request_size], release)))
         except OutOfRange as error:
             self._say(f"Warning: sent nothing in round {work.ask.round + 1}. {error}")
-            return _Outgoing(work, [], "broken")
-        except (Refused, BudgetSpent) as error:
-            self._say(f"Warning: refused an order. {error}")
-        except TierfedError as error:
-            self._decline("it cannot run the job; its own log says why", str(error))
-        return _Outgoing(work, [], "unable")
+            return _Outgoing(work, Transfer([]), "broken")
+        except Exception as error:  # Whatever a server sends, the device lives on.
+            if _of_the_disk(error) or (
+                isinstance(error, errors.HttpError) and type(error) is not errors.TooLarge
+            ):
+                raise
+            if isinstance(error, Refused | BudgetSpent | Unanswered):
+                self._say(f"Warning: refused an order. {error}")
+            else:
+                self._decline("it cannot run the job; its own log says why", str(error) or repr(error))
+        return _Outgoing(work, Transfer([]), "unable")

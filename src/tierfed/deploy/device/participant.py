@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -74,13 +74,15 @@ class Participant:
         if ask.brief == self._brief_name:
             return
         require(not self.briefing.brief.counts, "The server changed a brief that was final.")
-        self.briefing = briefing = Briefing(self.briefing.offer, Brief.parse(bytes(self._fetch(ask.brief))))
+        briefing = Briefing(self.briefing.offer, Brief.parse(bytes(self._fetch(ask.brief))))
         if briefing.brief.counts:
             if (briefing.job.validation or 0) != self._validation:
                 self._loaded = self._holdings.load(briefing.job, self._loaded.schema)
             if self._guard and briefing.budget:
-                self._guard.adopt(briefing.budget)
-        self._brief_name = ask.brief
+                with suppress(InputError):  # It paid twice after a crash. Each payment is then checked alone.
+                    self._guard.adopt(briefing.budget)
+        self.briefing, self._brief_name = briefing, ask.brief
+        vars(self).pop("_fleet", None)
 
     @cached_property
     def _fleet(self) -> Fleet:
@@ -102,13 +104,13 @@ class Participant:
         return self._learner.executor(train, agreed.recipe(self._method.pull), agreed.shifts(train))
 
     def release(self, work: Work, weights: Floats | None, group_size: int) -> tuple[Floats, int]:
-        """The vector and its weight. Under privacy the ledger is charged first, and may raise `BudgetSpent`."""
+        """The vector and its weight. Under privacy the ledger is charged, and may raise `BudgetSpent`."""
         ask = work.ask
         self._follow(ask)
-        multiplier = 0.0
-        if self._guard and (charge := self.briefing.charge(ask)):
-            self._guard.pay(charge)
-            multiplier = self._guard.budget.multiplier(charge, group_size)
+        settled = bool(self.briefing.brief.counts)
+        require(settled != (ask.kind in ("scaling", "census")), f"The job is not at its {ask.kind} step.")
+        charge, budget = self.briefing.charge(ask), self.briefing.budget
+        multiplier = budget.multiplier(charge, group_size) if budget and charge else 0.0
         if ask.kind == "round":
             require(weights is not None, "The round has no model.")
             assert weights is not None
@@ -120,6 +122,11 @@ class Participant:
         if ask.exams:
             vector = np.append(vector, self._cpu_spent() if ask.kind == "scores" and not self._guard else 0)
         require(len(vector) == ask.length, "The server asked for a vector of another length.")
+        if self._guard and charge:  # Only now, so that a crash during training costs nothing.
+            self._guard.pay(charge)
+        if ask.kind == "round" and self._method.extra_size:
+            self._method.state["sent in"] = np.array([ask.round])
+            write_private(self._folder / "method", safetensors.save(self._method.state))
         return vector, 1 if ask.statistics or self._guard else len(self._fleet.train.rows)
 
     def _answer(self, tally: Tally, rows: Ids, sensitivity: float, multiplier: float) -> Floats:
@@ -171,12 +178,8 @@ class Participant:
         )
         (trained,) = self._executor.train(assignment)
         noise = np.array([multiplier]) if job.unit == "device" else None
-        vector: Floats = device_uploads(
-            method, Layout.of(method, offer.trainable, offer.size), trained, lr, noise
-        )[0]
-        if method.extra_size:
-            method.state["sent in"] = np.array([ask.round])
-            write_private(self._folder / "method", safetensors.save(method.state))
+        layout = Layout.of(method, offer.trainable, offer.size)
+        vector: Floats = device_uploads(method, layout, trained, lr, noise)[0]
         return vector
 
     def _settle_method(self, work: Work) -> None:

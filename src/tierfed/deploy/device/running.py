@@ -1,7 +1,10 @@
 """Starts a device: its folder, its membership and its agent."""
 
+import contextlib
 import os
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tierfed.core.policy import Policy
@@ -9,6 +12,19 @@ from tierfed.deploy.device.agent import Agent
 from tierfed.deploy.device.holdings import Holdings
 from tierfed.deploy.members.enrolment import home_of, occupy
 from tierfed.deploy.members.membership import Membership
+
+
+@contextlib.contextmanager
+def _leaving_on_sigterm() -> Iterator[None]:
+    """As on Ctrl-C, the device tells its edge that it goes. A program's own handler is left alone."""
+    on_main = threading.current_thread() is threading.main_thread()
+    if ours := on_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def run_device(
@@ -29,7 +45,10 @@ def run_device(
     folder = home_of(home, code)
     lock = occupy(folder)  # Two agents with one identity could answer one sum twice.
     try:
-        with Membership(folder, code, where(), edge=edge, represent=represent) as member:
+        with (
+            _leaving_on_sigterm(),
+            Membership(folder, code, where(), edge=edge, represent=represent) as member,
+        ):
             say(f"This is {member.name}, with its key in {folder}. It is waiting for a job.")
             Agent(member, holdings, policy, say, position=where).run(jobs=jobs)
     finally:

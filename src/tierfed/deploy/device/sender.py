@@ -19,10 +19,11 @@ from tierfed.protocol.field.sums import PlainFormat
 from tierfed.protocol.tiers import usable
 
 Release = Callable[[int], tuple[Floats, int]]  # From the size of the group, a vector and its weight.
+_ANSWERED = "answered"
 
 
 class _Answered(Message):
-    """A device's last answer in a masked sum. The answer's bytes follow it."""
+    """A device's last answer. The answer's bytes follow it."""
 
     format: int
     place: tuple[Count, Count, Count]  # Step, turn and stage.
@@ -39,6 +40,9 @@ class Sender:
 
     def __post_init__(self) -> None:
         self._residual: Floats | float = 0.0
+        path = self.folder / _ANSWERED
+        self._last, self._reply = _Answered.unframed(path.read_bytes()) if path.exists() else (None, b"")
+        self._unsaved = False
 
     def answer(self, work: Work, request: bytes, release: Release) -> list[Buffer]:
         """Raises `OutOfRange` if the vector cannot be sent, and `Refused` for an order that must not be obeyed."""
@@ -49,11 +53,50 @@ class Sender:
                 raise OutOfRange("The update is not finite.")
             return vector, weight
 
-        if self.job.protection == "masked":
-            return [self._masked(work, request, checked)]
-        if self.job.protection == "paillier":
-            return [self._encrypted(work, request, checked)]
-        form, (vector, weight), codes = PlainFormat.of(self.job, work.ask, self.offer.dtype), checked(1), b""
+        if self.job.protection == "plain" and not self.job.unit:
+            return self._plain(work, checked)
+        return [self._once(work, request, checked)]
+
+    def _once(self, work: Work, request: bytes, release: Release) -> bytes:
+        """Each answer is stored before it is sent, and a repeated order gets the same bytes, at no new charge.
+
+        Two answers to one request, or one round summed with two sets of members, would expose the difference.
+        """
+        self._save()
+        last, place, masked = (
+            self._last,
+            (work.ask.step, work.turn, work.stage),
+            self.job.protection == "masked",
+        )
+        if last and last.place == place and self._reply:
+            return self._reply
+        require(last is None or last.place < place, "This device has moved past that sum.")
+        last_round, secrets = last.last_round if last else None, b""
+        if not work.ask.statistics:
+            asked = work.ask.round, work.turn
+            if masked and work.stage != Stage.ADVERT:
+                require(last_round == asked, "The sum is another round's.")
+            else:
+                require(last_round is None or last_round < asked, "That round is over.")
+            last_round = asked
+        if masked:
+            reply, secrets = self._masked(work, request, release)
+        elif self.job.protection == "paillier":
+            reply = self._encrypted(work, request, release)
+        else:
+            reply = b"".join(self._plain(work, release))
+        self._last = _Answered(format=1, place=place, last_round=last_round, secrets=secrets)
+        self._reply, self._unsaved = reply, True
+        self._save()
+        return reply
+
+    def _save(self) -> None:
+        if self._last and self._unsaved:
+            write_private(self.folder / _ANSWERED, self._last.framed(self._reply))
+            self._unsaved = False
+
+    def _plain(self, work: Work, release: Release) -> list[Buffer]:
+        form, (vector, weight), codes = PlainFormat.of(self.job, work.ask, self.offer.dtype), release(1), b""
         if form.compressed:
             owed = vector[: form.compressed] + self._residual
             codes = to_int8(owed)
@@ -74,43 +117,21 @@ class Sender:
             terms, me.id, me.identity, *release(1), root=me.root, min_group=self.job.min_group
         ).to_bytes()
 
-    def _masked(self, work: Work, request: bytes, release: Release) -> bytes:
-        """Each answer is stored before it is sent, and a repeated order gets the same bytes.
-
-        Two answers to one request, or one round summed with two sets of members, would expose the difference.
-        """
-        path, place = self.folder / "answered", (work.ask.step, work.turn, work.stage)
-        last, reply = _Answered.unframed(path.read_bytes()) if path.exists() else (None, b"")
-        if last and last.place == place and reply:
-            return reply
-        require(last is None or last.place < place, "This device has moved past that sum.")
-        last_round = last.last_round if last else None
+    def _masked(self, work: Work, request: bytes, release: Release) -> tuple[bytes, bytes]:
+        """The reply, and the secrets that the next stage needs."""
         if work.stage == Stage.ADVERT:
             roster = Roster.from_bytes(request)
             self._check_terms(work, roster.sum_id, roster.length, roster.statistics, roster.min_group)
-            if not work.ask.statistics:
-                require(last_round is None or last_round < (work.ask.round, work.turn), "That round is over.")
-                last_round = work.ask.round, work.turn
             device = Device.join(
                 roster, self.member.id, self.member.identity, joined=set(), min_group=self.job.min_group
             )
-            reply = device.advert.to_bytes()
-        else:
-            require(last and last.secrets and last.place[:2] == place[:2], "This device is not in that sum.")
-            assert last
-            device = Device.restore(last.secrets)
-            roster = device.roster
-            self._check_terms(work, roster.sum_id, roster.length, roster.statistics, roster.min_group)
-            require(
-                work.ask.statistics or last_round == (work.ask.round, work.turn),
-                "The sum is another round's.",
-            )
-            reply = self._next_stage(device, work, request, release)
-        secrets = b"" if work.stage == Stage.REVEAL else device.save()
-        write_private(
-            path, _Answered(format=1, place=place, last_round=last_round, secrets=secrets).framed(reply)
-        )
-        return reply
+            return device.advert.to_bytes(), device.save()
+        require(self._last and self._last.secrets, "This device is not in that sum.")
+        assert self._last
+        roster = (device := Device.restore(self._last.secrets)).roster
+        self._check_terms(work, roster.sum_id, roster.length, roster.statistics, roster.min_group)
+        reply = self._next_stage(device, work, request, release)
+        return reply, b"" if work.stage == Stage.REVEAL else device.save()
 
     def _next_stage(self, device: Device, work: Work, request: bytes, release: Release) -> bytes:
         match work.stage:
@@ -131,9 +152,17 @@ class Sender:
         peers = (self.member.verify(credential, Role.DEVICE) for credential in work.credentials)
         return {peer.id: peer.key for peer in peers}
 
-    def forget_secrets(self) -> None:
-        """When the job ends, keep only the marks that stop a server from asking again."""
-        if (path := self.folder / "answered").exists():
-            last, _ = _Answered.unframed(path.read_bytes())
-            write_private(path, last.model_copy(update={"secrets": b""}).framed())
-        (self.folder / "method").unlink(missing_ok=True)
+
+def forget_secrets(jobs: Path, current: str | None) -> None:
+    """Of jobs that have ended, even while the device was away, keep only what stops a server from asking again."""
+    for path in list(jobs.glob("*/*")):
+        if path.name.startswith("."):  # A write that a crash cut short.
+            path.unlink()
+        elif path.parent.name == current:
+            continue
+        elif path.name != _ANSWERED:
+            path.unlink()
+        else:
+            last, reply = _Answered.unframed(path.read_bytes())
+            if last.secrets or reply:
+                write_private(path, last.model_copy(update={"secrets": b""}).framed())

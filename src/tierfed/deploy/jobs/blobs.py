@@ -4,8 +4,8 @@ import contextlib
 import mmap
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from tierfed.deploy.net.errors import BadRequest, NotFound, TooLarge
@@ -80,14 +80,12 @@ class Blobs:
         part = self.path(name).with_suffix(".part")
         return part.stat().st_size if part.exists() else None
 
-    def seal(self, name: str, *, durably: bool = True) -> str:
+    def seal(self, name: str) -> str:
         part = self.path(name).with_suffix(".part")
-        if durably:
-            with part.open("rb+") as file:
-                os.fsync(file.fileno())
+        with part.open("rb+") as file:
+            os.fsync(file.fileno())
         part.replace(self.path(name))
-        if durably:
-            flush_folder(self.folder)
+        flush_folder(self.folder)
         return name
 
     def link(self, name: str, source: Path) -> None:
@@ -108,8 +106,8 @@ class Blobs:
                 with contextlib.suppress(OSError):
                     path.unlink()
 
-    def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+    def remove(self, name: str) -> None:
+        self.path(name).unlink(missing_ok=True)
 
 
 def pieces_of(parts: Iterable[Buffer], offset: int) -> Iterator[bytes]:
@@ -129,11 +127,21 @@ def pieces_of(parts: Iterable[Buffer], offset: int) -> Iterator[bytes]:
 Request = Callable[[str, str, bytes | None], bytes]
 
 
-def upload(request: Request, path: str, parts: list[Buffer]) -> None:
-    """The server answers each piece with how much it has, and the next piece starts there."""
-    offset, size = 0, sum(map(len, parts))
-    while offset < size:
-        offset = int(request("PUT", f"{path}?offset={offset}&size={size}", next(pieces_of(parts, offset))))
+@dataclass
+class Transfer:
+    """An upload in pieces. Sent again after a failure, it goes on from the last piece that the server has."""
+
+    parts: list[Buffer]
+    offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.parts))
+
+    def send(self, request: Request, path: str) -> None:
+        while self.offset < (size := self.size):
+            piece = next(pieces_of(self.parts, self.offset))
+            self.offset = int(request("PUT", f"{path}?offset={self.offset}&size={size}", piece))
 
 
 def download(request: Request, path: str, most: int = MAX_BLOB) -> bytearray:

@@ -2,23 +2,32 @@
 
 import asyncio
 import json
+import re
 import time
 from typing import Any
 
 import sqlalchemy as sa
 
-from tierfed.core.errors import InputError, TierfedError, nearest
-from tierfed.core.methods import method_class
+from tierfed.core.errors import InputError, nearest
 from tierfed.deploy.jobs.blobs import number
 from tierfed.deploy.jobs.desk import Desk
-from tierfed.deploy.jobs.shelf import COURSE, HISTORY, JOBS, RESULTS, SECRET, StoredJob, add_job, blobs_of
+from tierfed.deploy.jobs.shelf import (
+    COURSE,
+    HISTORY,
+    JOBS,
+    RESULTS,
+    SECRET,
+    StoredJob,
+    add_job,
+    blobs_of,
+    check_offer,
+)
 from tierfed.deploy.members.cloud import Cloud
 from tierfed.deploy.members.messages import Revocation
-from tierfed.deploy.net.errors import Forbidden
+from tierfed.deploy.net.errors import Forbidden, NotFound, Unavailable
 from tierfed.deploy.net.routes import Call, Extension
-from tierfed.privacy.wire import Buffer
+from tierfed.privacy.wire import Buffer, require
 from tierfed.protocol.credentials import Credential, Role
-from tierfed.protocol.field.briefing import offered_job
 from tierfed.protocol.field.course import ENDED
 from tierfed.protocol.field.messages import OFFER_PURPOSE, News, Offer, Report, SignedOffer, Status
 from tierfed.protocol.field.patience import HEARTBEAT
@@ -32,8 +41,14 @@ _LISTED = 20
 async def put_blob(cloud: Cloud, call: Call) -> int:
     """Write a piece of a blob at `offset`, of `size` in all, and learn how much of it the cloud has."""
     blobs, name = blobs_of(cloud.folder, call.params["job"]), call.params["name"]
-    if call.caller.role is Role.EDGE and name.split("-")[::2] != ["sum", str(call.caller.id)]:
-        raise Forbidden("An edge may write only its own sums.")
+    if call.caller.role is Role.EDGE:
+        if not (own := re.fullmatch(rf"sum-([0-9]{{1,15}})-{call.caller.id}-[0-9]+", name)):
+            raise Forbidden("An edge may write only its own sums.")
+        await (desk := cloud.keep(Desk)).advance()
+        if not (desk.job and desk.job.awaits(call.caller.id, call.params["job"], int(own[1]))):
+            raise NotFound("No such sum is awaited.")
+    elif not re.fullmatch("[0-9a-f]{64}", name):
+        raise Forbidden("An operator's blobs are named by their SHA-256.")
     if blobs.has(name):
         return blobs.path(name).stat().st_size
     if (size := blobs.receive(name, call)) == number(call, "size"):
@@ -53,11 +68,11 @@ async def get_blob(cloud: Cloud, call: Call) -> Buffer:
 async def submit(cloud: Cloud, call: Call) -> None:
     """Queue a signed job, whose plan and first weights have been sent as blobs."""
     signed = call.parse(SignedOffer)
-    Credential.verified(signed.credential, cloud.root).vouches(
-        OFFER_PURPOSE, signed.offer.encode(), signed.signature
-    )
+    signer = Credential.verified(signed.credential, cloud.root)
+    require(signer.id == call.caller.id, "The offer is signed by another member.")
+    signer.vouches(OFFER_PURPOSE, signed.offer.encode(), signed.signature)
     offer = Offer.parse(signed.offer)
-    method_class(offered_job(offer).method)
+    await asyncio.to_thread(check_offer, blobs_of(cloud.folder, offer.id), offer)
     async with cloud.keep(Desk).working(reread=True):
         add_job(cloud.store, blobs_of(cloud.folder, offer.id), signed, offer)
         cloud.audit("job submitted", offer.id, f"by {call.caller.name}")
@@ -70,10 +85,10 @@ async def report(cloud: Cloud, call: Call) -> News | None:
     desk, told, until = cloud.keep(Desk), call.parse(Report), time.monotonic() + HEARTBEAT
     desk.hear(call.caller.id, told)
     if told.result:
-        async with desk.working():
-            if desk.job:
-                desk.job.add_result(call.caller.id, told.result)
+        await desk.take(call.caller.id, told.result)
     await desk.advance()
+    if not desk.news.position[0]:  # An edge would take that for the end of the job, and drop its uploads.
+        raise Unavailable(f"The cloud has not read its jobs. {desk.trouble.text or ''}")
     while told.hold and desk.news.position == told.position and time.monotonic() < until:
         await desk.bell.wait(until)
         await desk.advance()
@@ -81,11 +96,7 @@ async def report(cloud: Cloud, call: Call) -> News | None:
 
 
 async def _status(cloud: Cloud, id: str, after: int | None) -> Status:
-    desk, trouble = cloud.keep(Desk), None
-    try:
-        await desk.advance()
-    except (TierfedError, OSError) as error:
-        trouble = f"the cloud, which says: {error}"
+    await (desk := cloud.keep(Desk)).advance()
     async with desk.working():
         job = desk.job if desk.job and desk.job.id == id else StoredJob(cloud.store, cloud.folder, id)
         course, agreed = job.course, job.conductor.briefing
@@ -94,7 +105,7 @@ async def _status(cloud: Cloud, id: str, after: int | None) -> Status:
         elif job is not desk.job:
             state, waiting = "queued", f"job {desk.job.id if desk.job else ''} to end"
         else:
-            moving, waiting = (False, trouble) if trouble else desk.waiting_for(job)
+            moving, waiting = desk.waiting_for(job)
             state = "running" if moving else "waiting"
         lines = (
             HISTORY.select()

@@ -2,24 +2,26 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from tierfed.core.errors import TierfedError
 from tierfed.deploy.jobs.shelf import JOBS, StoredJob
-from tierfed.deploy.jobs.waking import Bell, compute
+from tierfed.deploy.jobs.waking import Bell, Hearing, Trouble, compute
 from tierfed.deploy.members.cloud import Cloud
 from tierfed.deploy.net.errors import HttpError
 from tierfed.protocol.field.course import ENDED
-from tierfed.protocol.field.messages import News, Report, Seat, Standing
+from tierfed.protocol.field.messages import News, Report, Result, Seat, Standing
 from tierfed.protocol.field.patience import EDGE_SILENCE, SILENCE
 from tierfed.protocol.journal import listed
 
 _GATHERING = 2.0  # Seconds for which a job that names no count of devices lets them answer its offer.
+_BRIEFLY = 0.5
 
 
 class _Heard(NamedTuple):
@@ -39,6 +41,12 @@ class Desk:
         self.job: StoredJob | None = None
         self.news = News(position=(0, 0))
         self._fresh, self._since, self._started = False, 0.0, time.monotonic()
+        self._hearing, self.trouble = Hearing(), Trouble(logging.getLogger("tierfed.cloud"))
+        self._moving: asyncio.Task[None] | None = None
+        last = sa.select(JOBS.c.id).where(JOBS.c.ended).order_by(JOBS.c.number.desc()).limit(1)
+        for row in cloud.store.read(last):  # A crash as it ended may have left its secrets behind.
+            with contextlib.suppress(TierfedError):
+                StoredJob(cloud.store, cloud.folder, row.id).tidy()
 
     def _read(self) -> None:
         store = self._cloud.store
@@ -70,21 +78,40 @@ class Desk:
             self._fresh = not reread
 
     def hear(self, edge: int, report: Report) -> None:
-        now = time.monotonic()
+        now = self._hearing.heard()
         self._edges[edge] = now, report
         for seen in report.devices:
-            if seen.device not in self._devices or self._devices[seen.device].at <= now - seen.age + 0.05:
-                self._devices[seen.device] = _Heard(now - seen.age, edge, seen.standing)
+            old = self._devices.get(seen.device)
+            if old is None or old.at <= now - seen.age + 0.05:
+                standing = seen.standing.after(old.standing) if old else seen.standing
+                self._devices[seen.device] = _Heard(now - seen.age, edge, standing)
+
+    async def take(self, edge: int, result: Result) -> None:
+        """Store an edge's result once, if it is this step's and makes sense."""
+        async with self.working():
+            if (job := self.job) and job.awaits(edge, result.job, result.step):
+                await compute(job.offer.size, lambda: job.check_result(edge, result))
+                job.add_result(edge, result)
 
     async def advance(self) -> None:
-        async with self.working():
-            while (job := self.job) and await self._move(job):
-                job.save()
-                if job.course.phase in ENDED:
-                    self._cloud.audit(f"job {job.course.phase}", job.id, job.course.failure or "")
-                    self._read()
-                else:
-                    self._publish()
+        """Do what is due. A long step goes on after this returns, so that edges are still heard meanwhile."""
+        if self._moving is None or self._moving.done():
+            self._moving = asyncio.create_task(self._advance())
+        await asyncio.wait([self._moving], timeout=_BRIEFLY)
+
+    async def _advance(self) -> None:
+        try:
+            async with self.working():
+                while (job := self.job) and await self._move(job):
+                    job.save()
+                    if job.course.phase in ENDED:
+                        self._cloud.audit(f"job {job.course.phase}", job.id, job.course.failure or "")
+                        self._read()
+                    else:
+                        self._publish()
+            self.trouble.clear()
+        except Exception as error:
+            self.trouble.note(error)
 
     async def _move(self, job: StoredJob) -> bool:
         course, moved = job.course, False
@@ -98,7 +125,8 @@ class Desk:
                     self._cloud.audit("isolated", name, f"in job {job.id}")
                 moved = True
             if course.phase not in ENDED and not isinstance(seats := self._seats(job), str):
-                job.open_step(seats, self._cloud.root_key)
+                new_key = not course.step and job.conductor.briefing.job.protection == "paillier"
+                await compute(2**30 * new_key, lambda: job.open_step(seats, self._cloud.root_key))
                 moved = True
         except HttpError:
             raise
@@ -119,7 +147,10 @@ class Desk:
     def _may_close(self, job: StoredJob) -> bool:
         """A silent edge's uploads are given up only once the job could go on without them."""
         missing = self._missing(job)
-        lost = all(self._silence(edge) > EDGE_SILENCE for edge in missing)
+        deaf = time.monotonic() - self._hearing.since
+        lost = all(
+            edge in self._cloud.revoked or min(self._silence(edge), deaf) > EDGE_SILENCE for edge in missing
+        )
         return not missing or (lost and len(self._ready(job)) >= job.conductor.fewest)
 
     def _present(self) -> dict[int, _Heard]:
@@ -134,7 +165,11 @@ class Desk:
     def _seats(self, job: StoredJob) -> tuple[Seat, ...] | str:
         ready = self._ready(job)
         if job.course.step == 0 and job.conductor.briefing.job.devices is None:
-            undecided = [d for d, h in self._present().items() if d not in ready and not h.standing.declined]
+            undecided = [
+                device
+                for device, heard in self._present().items()
+                if not (device in ready or heard.standing.declined or heard.standing.trouble)
+            ]
             if undecided or time.monotonic() - self._since < _GATHERING:
                 return f"{self._listed(undecided) or 'devices'} to read the offer"
         return job.conductor.seats(ready, self._names)
@@ -151,18 +186,33 @@ class Desk:
         standings = {self.name(device) or "": heard.standing for device, heard in self._devices.items()}
         return {name: s.declined for name, s in standings.items() if s.job == job and s.declined}
 
+    def _held_up(self, edges: Iterable[int], devices: Iterable[int]) -> str | None:
+        """The first of these that is there and says that it cannot work."""
+        present = self._present()
+        told = [
+            (e, self._edges[e][1].trouble) for e in edges if e in self._edges and self._silence(e) < SILENCE
+        ]
+        told += [(device, present[device].standing.trouble) for device in devices if device in present]
+        return next(
+            (f"{self._listed([who])}, which says: {text.rstrip('.')}" for who, text in told if text), None
+        )
+
     def waiting_for(self, job: StoredJob) -> tuple[bool, str]:
         """Whether the current job is moving, and what it waits for."""
+        if trouble := self.trouble.text:
+            return False, f"the cloud, which says: {trouble.rstrip('.')}"
         if job.course.task is None:
-            seats = self._seats(job)
-            return (False, seats) if isinstance(seats, str) else (True, "its next step")
-        missing, present = self._missing(job), self._present()
-        awaited = [d for edge in missing if edge in self._edges for d in self._edges[edge][1].waiting]
-        silent_edges = [edge for edge in missing if self._silence(edge) > SILENCE]
-        if silent_edges:
+            if not isinstance(seats := self._seats(job), str):
+                return True, "its next step"
+            held_up = self._held_up(self._edges, self._devices)
+            return False, f"{seats}, and for {held_up}" if held_up else seats
+        missing = self._missing(job)
+        if silent_edges := [edge for edge in missing if self._silence(edge) > SILENCE]:
             return False, f"word from the edge {self._listed(silent_edges)}, or from any device there"
-        if silent := [device for device in awaited if device not in present]:
-            return False, f"{self._listed(silent)} to come back"
-        if troubles := [t for edge in missing if edge in self._edges and (t := self._edges[edge][1].trouble)]:
-            return False, f"an edge that says: {troubles[0]}"
+        awaited = [d for edge in missing if edge in self._edges for d in self._edges[edge][1].waiting]
+        if held_up := self._held_up(missing, awaited):
+            return False, held_up
+        present = {device for device, heard in self._present().items() if not heard.standing.declined}
+        if gone := [device for device in awaited if device not in present]:
+            return False, f"{self._listed(gone)} to come back"
         return True, f"answers from {self._listed(awaited) or 'the devices'}"

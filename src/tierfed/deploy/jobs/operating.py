@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from tierfed.core.arrays import Floats
 from tierfed.core.errors import InputError, TierfedError
 from tierfed.core.events import Listener, Notice, RoundEnded, Started
-from tierfed.deploy.jobs.blobs import download, upload
+from tierfed.deploy.jobs.blobs import Transfer, download
 from tierfed.deploy.members.operator import Operator
 from tierfed.privacy.wire import Buffer
 from tierfed.protocol.field.briefing import Briefing
@@ -40,7 +40,7 @@ class Jobs:
 
     def submit(self, offer: Offer, blobs: dict[str, Buffer]) -> None:
         for name, data in blobs.items():
-            upload(self._request, f"/v1/jobs/{offer.id}/blobs/{name}", [data])
+            Transfer([data]).send(self._request, f"/v1/jobs/{offer.id}/blobs/{name}")
         text, me = offer.model_dump_json(), self.operator
         signed = SignedOffer(
             offer=text, credential=me.credential, signature=me.sign(OFFER_PURPOSE, text.encode())

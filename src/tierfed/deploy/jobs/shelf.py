@@ -17,6 +17,7 @@ from tierfed.core.sums import Partial
 from tierfed.deploy.jobs.blobs import Blobs
 from tierfed.deploy.net.errors import Unavailable
 from tierfed.deploy.net.store import Store, insert_once
+from tierfed.privacy.fixed_point import MAX_WEIGHT
 from tierfed.privacy.wire import digest, require
 from tierfed.protocol.field.course import ENDED, Arrays, Conductor, Course
 from tierfed.protocol.field.messages import Ask, Brief, Offer, Result, Seat, SignedOffer, Task
@@ -25,6 +26,7 @@ from tierfed.protocol.field.sums import paillier_terms
 OFFER = "offer"
 SECRET = "secret-"  # Blobs that never leave the cloud.
 _KEY = SECRET + "paillier"
+_LARGEST = 1e200  # Times any weight, and over all edges, it is still finite.
 
 _META = sa.MetaData()
 JOBS = sa.Table(
@@ -62,7 +64,12 @@ def blobs_of(folder: Path, job: str) -> Blobs:
     return Blobs(folder / "jobs", job)
 
 
-def add_job(store: Store, blobs: Blobs, signed: SignedOffer, offer: Offer) -> None:
+def check_offer(blobs: Blobs, offer: Offer) -> None:
+    """A stored job that could not be read would block all later ones."""
+    try:
+        method_class(Conductor(offer, Course(), Brief()).briefing.offered.method)
+    except ValueError as error:
+        raise InputError(f"The offer cannot be read: {error!s:.300}") from None
     for name in filter(None, (offer.plan, offer.start)):
         require(
             blobs.has(name) and digest(blobs.read(name)).hex() == name,
@@ -72,6 +79,9 @@ def add_job(store: Store, blobs: Blobs, signed: SignedOffer, offer: Offer) -> No
         len(blobs.read(offer.start)) == offer.size * np.dtype(offer.dtype).itemsize,
         "The weights have the wrong size.",
     )
+
+
+def add_job(store: Store, blobs: Blobs, signed: SignedOffer, offer: Offer) -> None:
     if store.read(sa.select(JOBS.c.id).where(JOBS.c.id == offer.id)):
         return
     blobs.write(OFFER, signed.model_dump_json().encode())
@@ -118,11 +128,14 @@ class StoredJob:
             self._arrays = Arrays(weights, method, parts["isolation"])
         return self._arrays
 
-    def add_result(self, edge: int, result: Result) -> None:
-        """Store an edge's result once, if it is this step's and makes sense."""
+    def awaits(self, edge: int, job: str, step: int) -> bool:
         task = self.course.task
-        if task is None or (result.job, result.step) != (self.id, task.ask.step) or edge in self.results:
-            return
+        current = task and (job, step) == (self.id, task.ask.step) and edge not in self.results
+        return bool(task and current and any(seat.edge == edge for seat in task.seats))
+
+    def check_result(self, edge: int, result: Result) -> None:
+        task = self.course.task
+        assert task
         own = {seat.device for seat in task.seats if seat.edge == edge}
         named = [device for part in result.parts for device in part.devices]
         require(
@@ -130,11 +143,21 @@ class StoredJob:
             "The result names others' devices.",
         )
         for part in result.parts:
-            require(
-                part.devices and part.blob.startswith(f"sum-{result.step}-{edge}-"), "A part is malformed."
-            )
-            size, plain = len(self.blobs.read(part.blob)), task.ask.length * self._dtype(task.ask).itemsize
-            require(task.certificate or size == plain, "A part has the wrong size.")
+            plausible = part.weight <= len(part.devices) * task.ask.turns * MAX_WEIGHT
+            require(plausible and part.blob.startswith(f"sum-{result.step}-{edge}-"), "A part is malformed.")
+            data, dtype = self.blobs.read(part.blob), self._dtype(task.ask)
+            if task.certificate:
+                from tierfed.privacy.paillier import EdgeSum
+
+                require(EdgeSum.from_bytes(bytes(data)).devices == part.devices, "A part is malformed.")
+            else:
+                require(len(data) == task.ask.length * dtype.itemsize, "A part has the wrong size.")
+                mean = np.frombuffer(data, dtype)
+                require(
+                    -_LARGEST < float(mean.min()) <= float(mean.max()) < _LARGEST, "A part is not finite."
+                )
+
+    def add_result(self, edge: int, result: Result) -> None:
         with self._store.write() as db:
             db.execute(
                 _ADD_RESULT,
@@ -212,7 +235,7 @@ class StoredJob:
         return PrivateKey.from_bytes(bytes(self.blobs.read(_KEY)))
 
     def save(self) -> None:
-        """Compare and swap, so that no step closes twice; then drop the blobs that nothing names any more."""
+        """Compare and swap, so that no step closes twice."""
         course, ended = self.course, self.course.phase in ENDED
         row = {"job": self.id, "old": self._version, "version": self._version + 1, "ended": ended}
         with self._store.write() as db:
@@ -224,8 +247,13 @@ class StoredJob:
                     _ADD_RECORD, {"job": self.id, "round": record["round"], "record": json.dumps(record)}
                 )
         self._version, self._records = self._version + 1, []
+        self.tidy()
+
+    def tidy(self) -> None:
+        """Drop the blobs that nothing names any more."""
+        course = self.course
         wanted = {OFFER, course.brief_blob, course.model, course.kept}
-        if not ended:
+        if course.phase not in ENDED:
             wanted |= {
                 self.offer.plan,
                 self.offer.start,

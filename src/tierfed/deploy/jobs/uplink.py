@@ -7,14 +7,14 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from tierfed.core.errors import TierfedError
 from tierfed.deploy.jobs.blobs import Blobs
 from tierfed.deploy.jobs.shelf import blobs_of
+from tierfed.deploy.jobs.waking import Hearing, Trouble
 from tierfed.deploy.members.edge import Edge
 from tierfed.deploy.net.routes import PIECE
 from tierfed.protocol.credentials import CLOUD
 from tierfed.protocol.field.messages import News, Presence, Report, Result, Standing
-from tierfed.protocol.field.patience import RESCUE
+from tierfed.protocol.field.patience import RESCUE, SILENCE
 
 _LOG = logging.getLogger("tierfed.edge")
 _RETRY = 0.3
@@ -36,7 +36,8 @@ class Uplink:
         self.heard: dict[int, Heard] = {}
         self.position = (0, 0)
         self.delivered: tuple[str, int] | None = None
-        self.trouble: str | None = None
+        self.trouble, self.hearing = Trouble(_LOG), Hearing()
+        self._answered = 0.0  # When the newest report that the cloud has answered was sent.
         self._exchanges: dict[bool, asyncio.Task[None]] = {}
         self._again = False
         self._fetching = asyncio.Lock()
@@ -51,9 +52,8 @@ class Uplink:
 
     def hear(self, device: int, standing: Standing, *, here: bool) -> None:
         old = self.heard.get(device)
-        if old and standing.busy and standing.beat < old.standing.beat:
-            standing = old.standing  # A heartbeat that was overtaken by the answer that it announced.
-        self.heard[device] = Heard(time.monotonic(), standing, here)
+        standing = standing.after(old.standing) if old else standing
+        self.heard[device] = Heard(self.hearing.heard(), standing, here)
         if here and not (old and old.here and old.standing.same_as(standing)):
             self.start(hold=False)
 
@@ -64,23 +64,24 @@ class Uplink:
         else:
             self._exchanges[hold] = asyncio.create_task(self._exchange(hold))
 
+    async def in_step(self, since: float, until: float) -> bool:
+        """Whether the edge has all the news that the cloud had at `since`. If not, it asks."""
+        if self._answered < since:
+            self.start(hold=False)
+            await asyncio.wait([self._exchanges[False]], timeout=until - time.monotonic())
+        return self._answered >= since
+
     async def _exchange(self, hold: bool) -> None:
         while True:
             self._again &= hold
             try:
                 await self._report(hold)
-                self.trouble = None
-            except (TierfedError, OSError) as error:
-                self.note(error)
+            except Exception as error:
+                self.trouble.note(error)
                 await asyncio.sleep(_RETRY)
                 return
             if hold or not self._again:
                 return
-
-    def note(self, error: Exception) -> None:
-        if self.trouble != (text := str(error)[:900]):
-            _LOG.warning("Work at this edge is held up. %s", text)
-        self.trouble = text
 
     async def _report(self, hold: bool) -> None:
         outline = self._outline()
@@ -100,16 +101,20 @@ class Uplink:
             "devices": devices,
             "result": result,
             "hold": hold,
-            "trouble": self.trouble,
+            "trouble": self.trouble.text,
         }
         answer = await self._edge.cloud.request(
-            "POST", "/v1/edges/reports", Report.model_validate(fields | outline), 600 if result else 30
+            "POST",
+            "/v1/edges/reports",
+            Report.model_validate(fields | outline),
+            60 if result else 2 * SILENCE,
         )
         if result:
             self.delivered = result.job, result.step
         # Answers may cross, so an earlier position counts only if nothing was learned since asking.
         if answer and ((news := News.parse(answer)).position > self.position or self.position == asked_from):
             await self._on_news(news)
+        self._answered = max(self._answered, now)
 
     async def _send(self, job: str, name: str) -> None:
         blobs = self.blobs(job)
@@ -133,7 +138,9 @@ class Uplink:
             offset = blobs.received(name) or 0
             while True:
                 piece = await self._edge.cloud.request("GET", f"/v1/jobs/{job}/blobs/{name}?offset={offset}")
-                offset = blobs.append(name, offset, [piece])
-                if len(piece) < PIECE:
+                end, offset = offset + len(piece), blobs.append(name, offset, [piece])
+                if (
+                    len(piece) < PIECE and offset == end
+                ):  # Else the earlier pieces were tidied away meanwhile.
                     await asyncio.to_thread(blobs.seal, name)
                     return

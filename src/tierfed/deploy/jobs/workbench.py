@@ -11,9 +11,10 @@ from safetensors import numpy as safetensors
 from tierfed.core.sums import Partial
 from tierfed.deploy.jobs.blobs import Blobs
 from tierfed.deploy.net.store import Store, upsert
+from tierfed.privacy.wire import Buffer, Refused, require
 from tierfed.protocol.credentials import Credential
 from tierfed.protocol.field.edge_step import EdgeStep, StepRecord
-from tierfed.protocol.field.messages import Offer, Part, Result, Task, upload_name
+from tierfed.protocol.field.messages import Offer, Part, Reply, Result, Task, upload_name
 from tierfed.protocol.field.sums import Sealed
 from tierfed.protocol.tiers import EdgeRound
 
@@ -46,6 +47,32 @@ class Workbench:
         self.step = EdgeStep(edge, offer, record, enrolled, saved, time.monotonic())
         if not begun:
             self.save_all()
+
+    def take(self, device: int, reply: Reply, data: Buffer) -> bool:
+        """Take in a reply that the step wants, unless its blob is not all here. A refusal changes nothing."""
+        step, name = self.step, upload_name(reply.step, reply.turn, device)
+        if reply.withdrawn:
+            step.withdraw(device, reply.withdrawn)
+            return True
+        found = step.sums[step.group_of[device]]
+        uploading, inline = reply.stage == found.upload_stage, reply.blob_size is None
+        require(
+            max(len(data), reply.blob_size or 0) <= found.largest and (uploading or inline),
+            "The message is too long.",
+        )
+        if inline:
+            step.receive(device, data, time.monotonic())
+            if uploading:
+                self.blobs.write(name, data)
+            return True
+        if self.blobs.received(name) != reply.blob_size:
+            return False
+        try:
+            step.receive(device, self.blobs.read(self.blobs.seal(name)), time.monotonic())
+        except Refused:
+            self.blobs.remove(name)
+            raise
+        return True
 
     def save(self, group: int, *, record: bool) -> None:
         rows = [{"part": group, "state": self.step.sums[group].save()}]

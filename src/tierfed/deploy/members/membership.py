@@ -95,10 +95,11 @@ class Membership:
         """The id of the edge that the device is at."""
         return session.edge.id if (session := self.session) else None
 
-    def verify(self, credential: bytes, role: Role | None = None) -> Credential:
+    def verify(self, credential: bytes, role: Role | None = None, *, lapsed: bool = False) -> Credential:
         """Check another member's credential, offline. Revocations count as of this device's last join."""
         member = Credential.verified(credential, self.root)
-        member.check_current(self._cloud.now())
+        if not lapsed:
+            member.check_current(self._cloud.now())
         require(role in (None, member.role), f"{member.name!r} is no {role}.")
         require(member.id not in self._memory.directory.revoked, f"{member.name!r} has been revoked.")
         return member

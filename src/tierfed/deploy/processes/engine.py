@@ -1,6 +1,7 @@
 """Runs one job through a federation of real processes, whose folder is the run's checkpoint."""
 
 import contextlib
+import secrets
 import shutil
 import tempfile
 from dataclasses import dataclass, replace
@@ -19,6 +20,9 @@ from tierfed.deploy.net.errors import Unavailable
 from tierfed.deploy.processes.troupe import Troupe
 from tierfed.deploy.trust.files import read_json, write_json
 from tierfed.learn.finished import Finished
+from tierfed.privacy.budget import Budget
+from tierfed.privacy.guard import Guard
+from tierfed.privacy.ledger import default_path
 from tierfed.protocol.agreement import Agreement, census_tally
 from tierfed.protocol.field.messages import LEFT, Status
 from tierfed.simulate.channel import Channel
@@ -33,6 +37,7 @@ class _Cast:
     edges: list[str]  # Invitations. With one edge there are none, since the cloud serves as that.
     devices: list[tuple[str, str, int]]  # Each one's name, invitation and edge.
     digests: list[str]
+    salt: str
 
 
 def _inputs(job: Job, given: Given) -> Inputs:
@@ -64,8 +69,13 @@ def train(job: Job, given: Given, folder: runs.RunFolder | None, listen: Listene
         )
         digests = [*inputs.loaded.fingerprints, inputs.loaded.arrangement]
         stored = read_json(home / _CAST)
+        salt = stored.get("salt") or secrets.token_hex(16)
+        if job.unit:  # A plain digest would confirm a guessed row.
+            with Guard(Budget(job, 1.0, ()), {}, default_path(), salt) as guard:
+                digests = guard.concealed(digests)
         if stored and stored["digests"] != digests:
-            raise InputError("The data has changed since this run began. Restore it, or start a new run.")
+            what = "data, or the privacy ledger in TIERFED_HOME," if job.unit else "data"
+            raise InputError(f"The {what} has changed since this run began. Restore it, or start a new run.")
         if not stored:
             shutil.rmtree(home, ignore_errors=True)
             home.mkdir(mode=0o700)
@@ -75,9 +85,9 @@ def train(job: Job, given: Given, folder: runs.RunFolder | None, listen: Listene
         troupe.await_ready("cloud")
         operator = stack.enter_context(Operator(home))
         cast = (
-            _Cast(stored["edges"], stored["devices"], digests)
+            _Cast(stored["edges"], stored["devices"], digests, salt)
             if stored
-            else _cast(inputs, given, operator, home, digests)
+            else _cast(inputs, given, operator, home, digests, salt)
         )
         _start(troupe, cast, home, inputs.job)
 
@@ -90,7 +100,9 @@ def train(job: Job, given: Given, folder: runs.RunFolder | None, listen: Listene
     return replace(finished, job=finished.job.model_copy(update=stated))
 
 
-def _cast(inputs: Inputs, given: Given, operator: Operator, home: Path, digests: list[str]) -> _Cast:
+def _cast(
+    inputs: Inputs, given: Given, operator: Operator, home: Path, digests: list[str], salt: str
+) -> _Cast:
     job, fleet = inputs.job, inputs.loaded.fleet
     known = inputs.loaded.fingerprints if job.unit else ["-"]
     edges = [
@@ -103,7 +115,7 @@ def _cast(inputs: Inputs, given: Given, operator: Operator, home: Path, digests:
                 fleet, number, known[number if len(known) > 1 else 0]
             )
             devices.append((name, operator.invite(name=name)[0], number * job.edges // len(fleet.names)))
-    write_json(home / _CAST, **vars(cast := _Cast(edges, devices, digests)))
+    write_json(home / _CAST, **vars(cast := _Cast(edges, devices, digests, salt)))
     return cast
 
 

@@ -30,6 +30,10 @@ Tally = Callable[[Ids], Floats]
 def offered_job(offer: Offer) -> Job:
     job = job_from(tomllib.loads(offer.job), "the offer")
     require(job.networked, "The offer is not for a networked engine.")
+    require(
+        not (job.data or job.test or job.out or job.budget),
+        "An offer may not name files, or set the budget of a device's data.",
+    )
     combinations.check(job)
     return job
 
@@ -108,7 +112,10 @@ class Briefing:
         if (budget := self.budget) is None:
             return None
         require(ask.kind != "check", "A private job scores its model only once.")
-        return budget.upload if ask.kind == "round" else budget.question(Question[ask.kind.upper()])
+        if ask.kind != "round":
+            return budget.question(Question[ask.kind.upper()])
+        require(budget.upload, "The census has not been taken.")
+        return budget.upload
 
     def rule(self, threshold: float) -> Classes | Numbers | None:
         rule = self.agreement.with_rare_class(self.offer.kind_of_rule)

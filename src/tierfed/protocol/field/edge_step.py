@@ -117,7 +117,7 @@ class EdgeStep:
     def review(self, group: int, silence: Callable[[int], float], now: float) -> bool:
         """End the group's stage if it is complete or waiting is over. Returns whether anything changed."""
         found = self.sums[group]
-        if found.ended or group in self.record.failed:
+        if found.ended or group in self.record.failed or self.record.result:
             return False
         uploading = found.stage == found.upload_stage and not self.ask.statistics
         patience = (uploading and self.job.deadline) or self.record.task.patience

@@ -18,7 +18,8 @@ Count = Annotated[int, Field(ge=0, lt=2**53)]
 Seconds = Annotated[float, Field(ge=0)]
 Reason = Annotated[str, Field(max_length=1000)]
 
-Receipt = Literal["accepted", "late", "again"]  # Accepted means on disk; again, that it must be sent again.
+# Accepted means on disk. After `again` the reply must be repeated, and after `resend` so must its blob.
+Receipt = Literal["accepted", "late", "again", "resend"]
 
 MAX_WEIGHTS = 2**29
 INLINE = 2**20  # Bytes of a model or an upload that go with their message, and not as a blob.
@@ -169,13 +170,18 @@ class Standing(Message):
     job: JobId | None = None
     declined: Reason | None = None
     busy: bool = False  # Still reading its data, or working on an order.
+    trouble: Reason | None = None  # What holds it up for now. It keeps trying.
     beat: Count = 0  # Rises with each call.
 
     def ready_for(self, job: str | None) -> bool:
         return self.job == job and not (self.declined or self.busy)
 
     def same_as(self, other: "Standing") -> bool:
-        return (self.job, self.declined, self.busy) == (other.job, other.declined, other.busy)
+        return vars(self) | {"beat": 0} == vars(other) | {"beat": 0}
+
+    def after(self, old: "Standing") -> "Standing":
+        """This one, unless it is a heartbeat that was overtaken by the answer that it announced."""
+        return old if self.busy and self.beat < old.beat else self
 
 
 class Presence(Message):
