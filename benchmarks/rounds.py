@@ -67,7 +67,8 @@ def ours(work: Workload, where: str) -> list[float]:
 
 
 def pfl(work: Workload, where: str) -> list[float]:
-    from pfl import aggregate, algorithm, data, hyperparam
+    from pfl import algorithm, data, hyperparam
+    from pfl.aggregate.simulate import SimulatedBackend
     from pfl.aggregate.weighting import WeightByDatapoints
     from pfl.callback.base import TrainingProcessCallback
     from pfl.metrics import Metrics
@@ -84,11 +85,16 @@ def pfl(work: Workload, where: str) -> list[float]:
 
     # pfl evaluates in its first round whatever it is told, and that round is not timed.
     algorithm.FederatedAveraging().run(
-        algorithm.NNAlgorithmParams(work.rounds, 10**9, work.cohort, 0),
-        aggregate.SimulatedBackend(
-            data.FederatedDataset(
+        algorithm.NNAlgorithmParams(
+            central_num_iterations=work.rounds,
+            evaluation_frequency=10**9,
+            train_cohort_size=work.cohort,
+            val_cohort_size=0,
+        ),
+        SimulatedBackend(
+            data.federated_dataset.FederatedDataset(
                 lambda number: data.dataset.Dataset(devices[number], user_id=str(number)),
-                data.get_user_sampler("minimize_reuse", list(range(len(devices)))),
+                data.sampling.get_user_sampler("minimize_reuse", list(range(len(devices)))),
             ),
             None,
             postprocessors=[WeightByDatapoints()],

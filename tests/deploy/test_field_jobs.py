@@ -162,9 +162,9 @@ def branching(shape, outputs):
 def test_a_model_with_no_plan_runs_only_where_a_policy_names_its_factory(crew):
     name = f"{__name__}:branching"
     for pair in DATA[:3]:
-        crew.join(pair, code=name)
+        crew.join(pair, imports=name)
     crew.join(DATA[3])
-    with pytest.raises(tierfed.InputError, match="--code"):
+    with pytest.raises(tierfed.InputError, match="--imports"):
         crew.federation.submit(DATA[0], model=Branching(5, 3))
     result = crew.train(DATA[0], model=name, devices=3, **LOCAL)
     assert_same(result.model, tierfed.train(DATA[:3], model=name, **LOCAL).model, 1e-5)

@@ -16,6 +16,11 @@ from tierfed.core.errors import InputError, TierfedError
 from tierfed.core.job import Job
 from tierfed.report.wording import printable
 
+_NOT_IN_LITE = {
+    **dict.fromkeys(("torch", "jinja2"), "tierfed in its place"),
+    **dict.fromkeys(("aiohttp", "sqlalchemy", "starlette", "uvicorn"), "tierfed-lite[edge]"),
+    **dict.fromkeys(("dp_accounting", "scipy"), "tierfed-lite[private]"),
+}
 _DEVICE = click.option("--device", metavar="NAME", help="Use this device's personal model.")
 
 
@@ -159,9 +164,11 @@ def main() -> None:
             + " An unfinished run goes on with: tierfed train --resume RUN" * ("train" in sys.argv[1:2])
         )
     except ModuleNotFoundError as error:
-        if error.name != "torch":
+        if (package := (error.name or "").partition(".")[0]) not in _NOT_IN_LITE:
             raise
-        sys.exit("Error: This command needs PyTorch. Install tierfed in place of tierfed-lite.")
+        sys.exit(
+            f"Error: This needs {package}, which tierfed-lite leaves out. Install {_NOT_IN_LITE[package]}."
+        )
     except (TierfedError, OSError) as error:
         click.echo(f"Error: {printable(str(error))}", err=True)
         wrong_path = FileNotFoundError | IsADirectoryError | NotADirectoryError | PermissionError

@@ -21,7 +21,7 @@ class Policy(Options):
     privacy_unit: Literal["record", "device"] | None = Field(
         None, description="Take only jobs that protect this unit."
     )
-    code: Names = Field(
+    imports: Names = Field(
         (), description="Model factories and methods that a job may import here, as module:name."
     )
     pinned_plans: Names = Field(
@@ -42,8 +42,8 @@ class Policy(Options):
             unit = f" for each {self.privacy_unit}" if self.privacy_unit else ""
             return f"its policy needs epsilon at most {most:g} at delta {self.max_delta:g}{unit}"
         for name in [job.method] * (":" in job.method) + [job.model] * (not has_plan):
-            if name not in self.code:
-                return f"its policy does not let it import {name} (--code {name})"
+            if name not in self.imports:
+                return f"its policy does not let it import {name} (--imports {name})"
         if parameters > self.max_parameters:
             return f"its policy allows at most {self.max_parameters:,} parameters"
         return None

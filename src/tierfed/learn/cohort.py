@@ -24,9 +24,8 @@ from tierfed.learn.tracing import trace
 # Values of weights and activations in one stack: about what a CPU's cache, or a GPU's memory, holds with ease.
 _STACKED = {"cpu": 2**21, "cuda": 2**28}
 _GATHERED = 2**22  # Input values fetched ahead of the steps that use them.
-_WORTH_THREADS = (
-    1_000_000  # Multiply-adds in a step, below which waking other cores costs more than it saves.
-)
+# Multiply-adds in a step, below which waking other cores costs more than it saves.
+_WORTH_THREADS = 3_000_000
 
 
 class Cohort:

@@ -16,6 +16,7 @@ aten = torch.ops.aten
 Replay = Callable[..., list[Tensor]]
 
 _SIZES = (2, 3)
+_LANES = 16  # Floats in a wide vector register.
 _SAME = {aten.detach.default, aten.alias.default}
 _RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.expand.default}
 
@@ -67,6 +68,9 @@ def _transpose_factors(graph: fx.Graph, node: Any) -> None:
     product = node.args[0]
     is_result = all(user.op == "output" for user in node.users)
     if is_result and product.target is aten.bmm.default and sorted(node.args[1:]) == [1, 2]:
+        _, rows, columns = node.meta["val"].shape
+        if columns < min(rows, _LANES):
+            return  # Products with such short rows are several times slower, which outweighs the layout.
         with graph.inserting_before(node):
             factors = tuple(_transposed(graph, factor) for factor in reversed(product.args))
             node.replace_all_uses_with(graph.call_function(aten.bmm.default, factors))

@@ -10,10 +10,9 @@ from tierfed.core.data_options import ReadOptions
 from tierfed.core.job import Job
 from tierfed.core.stored import restore, store
 from tierfed.data.fleet import Fleet, Shards
-from tierfed.data.identity import identities
 from tierfed.data.load import Loaded
 from tierfed.data.schema import Schema
-from tierfed.learn.plans.reading import load_apart
+from tierfed.learn.plans.reading import identity_apart, load_apart
 
 _ROLES = ("train", "validation", "holdout")
 
@@ -38,7 +37,7 @@ class OwnData:
         )
 
     def identity(self) -> str:
-        return identities([self.source], self.reading)[0]
+        return identity_apart(self.source, self.reading)
 
 
 @dataclass(frozen=True)

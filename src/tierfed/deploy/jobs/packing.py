@@ -72,7 +72,7 @@ def make_offer(
         if job.model == GIVEN or loss is not None:
             raise InputError(
                 f"Devices cannot run this model as a plan. {error} Name it as package.module:factory, with no "
-                "custom loss, and let devices that have PyTorch import it with --code."
+                "custom loss, and let devices that have PyTorch import it with --imports."
             ) from error
     public = job.model_copy(update={"data": (), "test": None, "out": None, "budget": None})
     offer = Offer(
