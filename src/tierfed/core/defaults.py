@@ -8,7 +8,7 @@ from tierfed.core.job import Job
 
 _VALIDATION = 0.1
 _VALIDATED_ROWS = (100, 100_000)  # Fewer leave too few to judge by. More get too few epochs to overfit.
-_TABLE_ROUNDS, _TABLE_EPOCHS = 100, 150
+_TABLE_ROUNDS = 100
 _IMAGE_ROUNDS, _IMAGE_TURNS = 20, 30
 _PRIVATE_STEPS, _PRIVATE_RATE = 160, 1 / 16
 # How much privacy noise a weight may gather over a whole run. A table's model has few weights, so it bears more.
@@ -119,7 +119,8 @@ def _for_rows(job: Job, census: Census) -> Job:
     batch = 2 ** round(math.log2(_clamp(rows / census.devices / 40, 16, 512)))
     # The rows that one core gets through in ten seconds or so.
     affordable = 4e7 / (width + 100) if job.model == "cnn1d" else 5e8 / (width + 100)
-    job = _spread_out(job, census, _TABLE_ROUNDS, _clamp(affordable / rows, 3, _TABLE_EPOCHS))
+    useful = _clamp(rows / 12, 70, 200)  # Epochs. A small table is soon learned by heart.
+    job = _spread_out(job, census, _TABLE_ROUNDS, _clamp(affordable / rows, 3, useful))
     job = job.filled(batch_size=batch)
     if _can_validate(job) and job.keep != "last" and _VALIDATED_ROWS[0] <= rows <= _VALIDATED_ROWS[1]:
         job = job.filled(validation=_VALIDATION)
@@ -134,7 +135,8 @@ def _for_rows(job: Job, census: Census) -> Job:
     if job.optimizer == "adam":
         return job.filled(lr=0.003 if job.model == "cnn1d" else 0.01)
     seen = rows / census.devices if job.method == "alone" else rows
-    job = _with_server_momentum(job, 1 - 5 / _cohort(job, census))
+    # The more devices share the rows, the fewer steps each takes, and the more the cloud must carry them on.
+    job = _with_server_momentum(job, max(1 - 5 / _cohort(job, census), 0.5))
     job = job.filled(momentum=0.9, weight_decay=_short(min(0.5 / seen, 0.005)))
     # The largest stable step shrinks with the width of the last layer's input, which only mlp keeps fixed.
     rate = {"linear": min(0.5 / width, 0.03), "cnn1d": min(0.5 / width, 0.02)}.get(job.model, 0.1)
