@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 from tierfed.core.data_options import Options
 
-_METAVARS = {int: "N", float: "X"}
+_METAVARS = {int: "N", float: "X", bool: "true|false"}
 
 
 def _kind(field: FieldInfo) -> Any:
@@ -19,17 +19,24 @@ def _kind(field: FieldInfo) -> Any:
     return kind
 
 
+def metavar(field: FieldInfo) -> str:
+    kind = _kind(field)
+    if get_origin(kind) is Literal:
+        return "|".join(get_args(kind))
+    return "A,B" if get_origin(kind) is tuple else _METAVARS.get(kind, "TEXT")
+
+
 def _flag(name: str, field: FieldInfo) -> click.Option:
     flag, kind, text = "--" + name.replace("_", "-"), _kind(field), field.description
     if field.default not in (None, (), 0, "auto", "none"):
         text = f"{text} [default: {field.default}]"
     if kind is bool:
         return click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=text)
-    metavar = "|".join(get_args(kind)) if get_origin(kind) is Literal else _METAVARS.get(kind, "TEXT")
     # Values stay text: the model parses and checks them, with the same messages as for a file.
-    if get_origin(kind) is tuple:
-        return click.Option([flag], metavar="A,B", help=text, multiple=True, callback=_joined)
-    return click.Option([flag], metavar=metavar, help=text)
+    repeats = get_origin(kind) is tuple
+    return click.Option(
+        [flag], metavar=metavar(field), help=text, multiple=repeats, callback=_joined if repeats else None
+    )
 
 
 def _joined(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
