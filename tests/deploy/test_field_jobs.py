@@ -5,10 +5,15 @@ import polars as pl
 import pytest
 import torch
 from deploy.crew import Crew
+from deploy.probes import eventually
 from reference import assert_same, fleet, mlp
 
 import tierfed
 from tierfed.deploy.device.participant import Participant
+from tierfed.deploy.jobs import waking
+from tierfed.deploy.jobs.desk import Desk
+from tierfed.deploy.jobs.shelf import StoredJob
+from tierfed.deploy.jobs.workbench import Workbench
 
 DATA, LOCAL = fleet((40, 7, 23, 16)), {"rounds": 3, "batch_size": 8, "lr": 0.1}
 
@@ -246,3 +251,32 @@ def test_a_liar_is_isolated_and_an_operator_can_undo_that(crew, monkeypatch):
     then = crew.newest()["round"]
     crew.federation.cancel(crew.until(lambda job: job["round"] > then + 3)["id"])
     assert crew.finish(model=mlp()).history[-1]["devices"] == 6
+
+
+def test_devices_keep_validation_rows_when_the_census_calls_for_them(crew):
+    for seed in range(3):
+        crew.join(site(200, seed, ["mill"]))
+    history = crew.train(site(50, 9, ["mill"]), label="state", rounds=2).history
+    assert all(record["validation_loss"] > 0 for record in history)
+
+
+def test_everyone_is_still_heard_while_a_server_closes_a_long_step(crew, monkeypatch):
+    def until_heard_twice(close, heard):
+        def slowly(self, *arguments):
+            for _ in range(2 * (len(waited) < 2)):
+                before = heard()
+                eventually(lambda before=before: heard() > before)
+            waited.append(close.__name__)
+            return close(self, *arguments)
+
+        return slowly
+
+    waited, polls, hear = [], [], Desk.hear
+    monkeypatch.setattr(waking, "_HEAVY", 0)
+    monkeypatch.setattr(Desk, "hear", lambda *told: polls.extend(told[2].devices) or hear(*told))
+    for owner, name in ((Workbench, "end_turn"), (StoredJob, "close_step")):
+        newest = lambda: max(seen.standing.beat for seen in list(polls))  # noqa: E731
+        monkeypatch.setattr(owner, name, until_heard_twice(getattr(owner, name), newest))
+    crew.join(DATA[0], allow="plain")
+    assert len(crew.train(DATA[0], model=mlp(), aggregation="plain", **LOCAL).history) == 3
+    assert waited[:2] == ["end_turn", "close_step"]

@@ -98,7 +98,8 @@ class Agent:
                 except errors.NotFound:  # The job moved on while this device was at work.
                     self._outgoing = None
                 except (TierfedError, OSError) as error:
-                    if told != (told := str(error).rstrip(".")):
+                    full = "The disk is full or failing: " * isinstance(error, OSError)
+                    if told != (told := f"{full}{getattr(error, 'strerror', None) or error}".rstrip(".")):
                         self._say(f"Warning: {told}. Trying again.")
                     self._recover(error)
                 self._stop.wait(pause := min(2 * pause, _LONGEST_PAUSE if self._taken is None else 1))

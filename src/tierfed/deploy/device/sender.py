@@ -41,6 +41,7 @@ class Sender:
     def __post_init__(self) -> None:
         self._residual: Floats | float = 0.0
         path = self.folder / _ANSWERED
+        self._last: _Answered | None
         self._last, self._reply = _Answered.unframed(path.read_bytes()) if path.exists() else (None, b"")
         self._unsaved = False
 

@@ -49,8 +49,8 @@ async def work(edge: Edge, call: Call) -> bytes:
     station.uplink.hear(device, standing, here=direct)
     while time.monotonic() < until and receipt != "resend":
         station.tick()
-        if await station.ended(job, arrived, until):
-            job, receipt = station.news and station.news.job, "late" if receipt == "again" else receipt
+        if await station.ended(job, arrived, until) and station.news:
+            job, receipt = station.news.job, "late" if receipt == "again" else receipt
             break
         in_step = station.news and station.news.job == job
         if in_step and station.owner(device) == edge.id:

@@ -17,6 +17,7 @@ from tierfed.core.errors import InputError
 from tierfed.deploy.net import errors
 from tierfed.deploy.net.dialling import CLOCK_HEADER, Dialler
 from tierfed.deploy.net.gate import Gate, Host, check_role
+from tierfed.deploy.net.limits import Buckets
 from tierfed.deploy.net.openapi import describe
 from tierfed.deploy.net.routes import Call, Caller, Extension, Route, to_bytes
 from tierfed.privacy.wire import Refused
@@ -50,6 +51,7 @@ class App:
         self._gate = gate
         self._routes: dict[tuple[str, str], tuple[Any, dict[str, Any], Route, Host]] = {}
         self._large = asyncio.Semaphore(_LARGE_AT_ONCE)
+        self._warnings = Buckets(rate=1 / 60, burst=1)
 
     def mount(self, host: Host, extensions: Iterable[Extension[Any]]) -> None:
         for route in (route for extension in extensions for route in extension.routes):
@@ -102,6 +104,12 @@ class App:
             response = Response(status_code=503)
         except Exception as cause:
             error = _as_http(cause)
+            if (
+                isinstance(error, errors.DiskFull)
+                and not error.received
+                and self._warnings.take(None, time.monotonic())
+            ):
+                _LOG.warning("%s", error)
             clock = {CLOCK_HEADER: f"{self._gate.replays.epoch.hex()} {int(time.time())}"}
             response = Response(errors.encode(error), error.status, clock, "application/json")
         await response(scope, receive, send)
