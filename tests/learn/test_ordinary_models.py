@@ -201,6 +201,27 @@ def test_one_logit_and_float_labels_get_the_loss_that_they_need():
     assert tierfed.train(numbers, model=nn.Linear(5, 2), lr=0.1, holdout=0.2).summary["metrics"]["r2"] > 0.99
 
 
+def test_a_loss_on_logits_gets_no_regression_scores():
+    def scores(loss):
+        data = ((x, (y[:, None] > 0).float()) for x, y in fleet())
+        return set(
+            tierfed.train(data, model=nn.Linear(5, 1), loss=loss, rounds=1, holdout=0.2).summary["metrics"]
+        )
+
+    assert (scores(nn.BCEWithLogitsLoss()), scores(nn.HuberLoss())) == (
+        {"loss"},
+        {"loss", "rmse", "mae", "r2"},
+    )
+
+
+def test_integer_features_are_numbers_to_a_model_without_embeddings():
+    whole, options = [((3 * x).long(), y) for x, y in fleet()], {"model": mlp(), "rounds": 1, "lr": 0.1}
+    assert_same(
+        tierfed.train(whole, **options).model,
+        tierfed.train([(x.float(), y) for x, y in whole], **options).model,
+    )
+
+
 class Rows(Dataset):
     def __init__(self, x, y, jitter=0.0):
         self.x, self.y, self.jitter, self.seen = x, y, jitter, set()

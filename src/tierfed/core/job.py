@@ -76,7 +76,7 @@ class Job(DataOptions):
     min_group: int = _option(3, "The fewest devices in a sum that a server may open.", ge=3, le=16)
     group_size: int | None = _option(None, "The most devices that mask together: 32.", ge=3, le=MOST_MASKED)
     key_bits: int = _option(3072, "The size of the Paillier key.", ge=2048, le=8192, multiple_of=256)
-    epsilon: float | None = _option(None, "Train with differential privacy, within this.", ge=0.01, le=100)
+    epsilon: float | None = _option(None, "Train with differential privacy, within this.", ge=0.01, le=1000)
     delta: float | None = _option(None, "The chance that epsilon fails to hold.", ge=1e-12, le=0.01)
     privacy_unit: Literal["record", "device"] | None = _option(None, "What epsilon protects: record.")
     clip: float | None = _option(None, "The L2 bound on one unit's gradient or update.", gt=0)

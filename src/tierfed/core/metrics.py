@@ -10,6 +10,7 @@ from tierfed.core.arrays import Array, Floats, Ids
 
 # Past this many classes a confusion matrix is unreadable, and too long to send.
 MOST_CONFUSED = 64
+_DROWNED = 5  # With fewer rows than this many times the privacy noise, scores would be noise alone.
 
 
 def probabilities(logits: Floats) -> Floats:
@@ -101,7 +102,7 @@ class Classes:
             details["confusion"] = confusion.round(2).tolist()
         else:
             right, actual, guessed = counts[: 3 * (self.count + 1)].reshape(3, -1)
-        if actual.sum() <= 0:
+        if actual.sum() <= _DROWNED * noise:
             return Scores({}, {}, {})
         constant = np.eye(1, len(actual), int(actual[:-1].argmax()))[0]
         metrics = self._of(right, actual, guessed)
@@ -159,10 +160,12 @@ class Numbers:
         return np.concatenate([sums, np.bincount(np.searchsorted(self._cuts, error), minlength=self.bins)])
 
     def read(self, tally: Floats, noise: float = 0.0) -> "Scores":
-        if tally[0] <= 0:
+        if tally[0] <= _DROWNED * noise:
             return Scores({}, {}, {})
         mean = tally[1] / tally[0]
-        square, size, squared_error, error = np.maximum(tally[2:6], 0) / tally[0]
+        square, size, squared_error, error = (
+            np.maximum(tally[2:6], noise) / tally[0]
+        )  # Noise must not pass for no error.
         variance, unit = max(square - mean**2, 0), self._unit * self.scale
 
         def scores(squared: float, absolute: float) -> dict[str, float]:

@@ -5,6 +5,7 @@ alone, so no step is wasted on them and no optimiser moves them. A short batch i
 weigh nothing.
 """
 
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -62,7 +63,10 @@ class Cohort:
             devices, rows = np.zeros(size, np.int64), np.resize(shards.rows[:2], (size, self._width))
             return weights + self._inputs(devices, rows, np.full(size, self._width), derive(0, devices))
 
-        with torch.enable_grad():
+        with (
+            torch.enable_grad(),
+            warnings.catch_warnings(action="ignore"),
+        ):  # They would be about our batching.
             self._gradients = trace(gradients, examples)
 
     def _inputs(self, devices: Ids, rows: Ids, sizes: Ids, keys: np.ndarray) -> list[Tensor]:

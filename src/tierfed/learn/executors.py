@@ -73,7 +73,7 @@ def _try(setting: Setting, rows: Ids) -> _Trial:
                 work += output.numel() * layer.weight[0].numel()
 
     for layer in module.modules():
-        if not isinstance(layer, torch.jit.ScriptModule) and next(layer.children(), None) is None:
+        if next(layer.children(), None) is None:
             layer.register_forward_hook(count)
     with seeded(0, network.device), torch.enable_grad(), seeded_dropout(derive(0)) as dropout:
         before = _generator_state(network.device), torch.get_rng_state()

@@ -14,6 +14,7 @@ from tierfed.learn.step import Objective, scores_of
 class TorchPredictor:
     def __init__(self, network: Network, objective: Objective, module: nn.Module | None = None) -> None:
         self._network, self._objective = network, objective
+        self._distance: bool | None = None
         self._module = (network.replica(training=False) if module is None else module).eval()
 
     def load(self, weights: Floats) -> Self:
@@ -41,7 +42,35 @@ class TorchPredictor:
             if not known.all():
                 outputs, labels = scores[known], labels[known]
         loss = float(self._objective.of_batch(outputs, labels)) * len(labels)
-        return None if scores is None else _as_array(scores), loss, len(labels)
+        return (
+            None if scores is None or not self._estimates(scores, labels) else _as_array(scores),
+            loss,
+            len(labels),
+        )
+
+    def _estimates(self, scores: Tensor, labels: Tensor) -> bool:
+        """Whether outputs stand for float labels. Under a loss on logits, say, an RMSE would mean nothing."""
+        if (
+            self._objective.custom is None
+            or not labels.is_floating_point()
+            or scores.numel() != labels.numel()
+        ):
+            return True
+        if self._distance is None:
+            exact = labels.nan_to_num()
+            try:
+                self._distance = (
+                    abs(float(self._objective.of_batch(exact.reshape(scores.shape), exact))) < 1e-6
+                )
+            except (
+                TypeError,
+                ValueError,
+                IndexError,
+                AttributeError,
+                RuntimeError,
+            ):  # It wants more than a tensor.
+                self._distance = False
+        return self._distance
 
 
 def _as_array(scores: Tensor) -> Floats:

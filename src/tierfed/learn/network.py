@@ -44,7 +44,17 @@ class Network:
     """
 
     def __init__(self, module: nn.Module, device: torch.device | None = None) -> None:
+        if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
+            raise InputError(
+                "A TorchScript module cannot be trained here. Give the module that it was made from."
+            )
         self.module = clone(module).cpu()
+        # Of PyTorch's own layers only embeddings take integers, so for the others those are just numbers.
+        self._floats_only = all(
+            type(layer).__module__.startswith("torch.nn.")
+            and not isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+            for layer in module.modules()
+        )
         self.device = device or torch.device("cpu")
         trainable = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
         if not trainable:
@@ -119,9 +129,11 @@ class Network:
         return [whole[..., s.span].view(whole.shape[:-1] + s.shape) for s in self.parameters]
 
     def tensor(self, values: Array) -> Tensor:
-        """Inputs or labels for the model. Floats take its precision; whole numbers stay whole."""
+        """Inputs for the model. Floats take its precision."""
         tensor = torch.from_numpy(np.require(values, requirements=["C", "W"]))
-        return tensor.to(self.device, self.input_dtype if tensor.is_floating_point() else None)
+        return tensor.to(
+            self.device, self.input_dtype if self._floats_only or tensor.is_floating_point() else None
+        )
 
     def labels(self, values: Array) -> Tensor:
         tensor = torch.from_numpy(np.require(values, requirements=["C", "W"]))

@@ -3,6 +3,7 @@
 import os
 import random
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -115,6 +116,7 @@ def as_unlabelled_source(data: Any) -> Any:
 
 def as_sources(data: Any) -> list[Any]:
     """A list of devices' data, from such a list or from a single device's."""
+    data = list(data) if isinstance(data, Iterator) else data
     listed = isinstance(data, tuple | list) and not (len(data) and _is_values(data[0]))
     entries = list(data) if listed else [data]
     sources = [as_source(entry, _KEPT_BYTES // len(entries)) for entry in entries]

@@ -17,9 +17,9 @@ Loss = Callable[[Any, Tensor], Tensor]
 
 
 def scores_of(outputs: Any) -> Tensor:
-    """The tensor to score, from a model that may return a tuple or an object with `logits`."""
+    """The tensor to score, from a model that may return a tuple, or a dict or object with `logits`."""
     first: Any = outputs[0] if isinstance(outputs, tuple | list) else outputs
-    scores: Tensor = getattr(outputs, "logits", first)
+    scores: Tensor = outputs.get("logits") if isinstance(outputs, dict) else getattr(outputs, "logits", first)  # type: ignore[assignment]
     return scores if scores.dtype in (torch.float32, torch.float64) else scores.float()
 
 

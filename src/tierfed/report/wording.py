@@ -38,6 +38,8 @@ def duration(seconds: float) -> str:
 
 
 def scored_on(summary: dict[str, Any]) -> str:
+    if not summary["metrics"] and summary["scored_on"] and summary["privacy"]:
+        return "There are no scores: so few held-out rows are lost in the privacy noise. Give test data."
     if not summary["metrics"]:
         return "No rows were scored. Give test data or a holdout to get scores."
     details = summary["details"]
@@ -65,7 +67,7 @@ def privacy(summary: dict[str, Any]) -> str:
     return (
         f"Differential privacy for a {spent['unit']}: epsilon {spent['epsilon']:.3g}, delta {spent['delta']:g}. "
         f"Leaving out {unit} changes the chance of any result by a factor of at most "
-        f"{math.exp(spent['epsilon']):.3g}, give or take {spent['delta']:g}. "
+        f"{math.exp(min(spent['epsilon'], 700)):.3g}, give or take {spent['delta']:g}. "
         f"This holds against {spent['against']}. It does not cover {'; '.join(spent['not_covered'])}."
     )
 
