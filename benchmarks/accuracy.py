@@ -1,10 +1,10 @@
 """Measures what the default settings score on public data sets and on generated tables.
 
-    python benchmarks/accuracy.py DATA_FOLDER                   # every experiment: about an hour on one core
+    python benchmarks/accuracy.py DATA_FOLDER                   # every experiment: half an hour on one core
     python benchmarks/accuracy.py DATA_FOLDER ai4i heart --seeds 3
 
-It gives tierfed only what describes the data and the fleet, and never a training setting. The `tables`
-experiment needs scikit-learn.
+It leaves every training setting but the rounds on MNIST to its default. The `tables`, `stragglers` and
+`liars` experiments need scikit-learn.
 """
 
 import argparse
@@ -186,7 +186,7 @@ def methods(folder: Path, seed: int) -> Iterator[Row]:
     return compare(machines(folder), seed, {f"AI4I, {name}": {"method": name} for name in names})
 
 
-def _handwriting(folder: Path) -> Options:
+def _handwriting() -> Options:
     """scikit-learn's small digits, as a table. Its ten even classes show harm that a rare class would hide."""
     from sklearn import datasets
 
@@ -196,7 +196,7 @@ def _handwriting(folder: Path) -> Options:
 
 def stragglers(folder: Path, seed: int) -> Iterator[Row]:
     """The simulated time at which each method first reaches the accuracy that fedavg ends with."""
-    for name, base in (("AI4I", machines(folder) | {"devices": 20}), ("digits", _handwriting(folder))):
+    for name, base in (("AI4I", machines(folder) | {"devices": 20}), ("digits", _handwriting())):
         runs = [tierfed.train(**base, method=m, slow_share=0.1, seed=seed) for m in ("fedavg", "fedbuff")]
         curves = [
             [(h["simulated_seconds"], h["metrics"]["accuracy"]) for h in r.history if "metrics" in h]
@@ -207,13 +207,13 @@ def stragglers(folder: Path, seed: int) -> Iterator[Row]:
             yield f"{name}, {method}", scores(run) | {"reached_at": reached, "ended_at": curve[-1][0]}
 
 
-def liars(folder: Path, seed: int) -> Iterator[Row]:
+def liars(_: Path, seed: int) -> Iterator[Row]:
     lying = {"liar_share": 0.2}
     variants: dict[str, Options] = {"clean": {}, "liars, no rule": lying}
     variants |= {f"liars, {rule}": lying | {"robust": rule} for rule in RULES}
     masked = {"aggregation": "masked", "group_size": 3, "robust": "norm", "robust_over": "groups"}
     variants["liars, norm over masked groups of 3"] = lying | masked
-    return compare(_handwriting(folder), seed, {f"digits, {name}": v for name, v in variants.items()})
+    return compare(_handwriting(), seed, {f"digits, {name}": v for name, v in variants.items()})
 
 
 TABLES = (ai4i, heart, fleets, tables, iotid20, nsl_kdd, private, methods, stragglers, liars)
