@@ -191,14 +191,13 @@ def _for_private_records(job: Job, census: Census) -> Job:
     job = job.filled(batch_size=max(round(rows * _PRIVATE_RATE), 1), rounds=_PRIVATE_STEPS)
     # A tight clip silences a rare class, whose rows have the large gradients. A large model cannot afford a loose one.
     job = job.filled(clip=1.0 if _images(job, census) or ":" in job.model else 4.0)
-    assert job.batch_size and job.rounds and job.clip
+    assert job.batch_size and job.rounds
     rate, turns = min(job.batch_size / rows, 1.0), job.rounds * (job.edge_rounds or 1)
     job = job.filled(optimizer="sgd", local_epochs=rate * max(round(_PRIVATE_STEPS / turns), 1))
     if job.optimizer == "adam":
         return job
-    assert job.local_epochs
-    job = job.filled(schedule="constant")
-    job = _with_server_momentum(job, 0.9)
+    job = _with_server_momentum(job.filled(schedule="constant"), 0.9)
+    assert job.local_epochs and job.clip
     steps = turns * max(round(job.local_epochs / rate), 1)
     reach = _reach(job, census, census.rows / math.sqrt(census.devices))
     inertia = (1 - (job.server_momentum or 0)) * (1 - (job.momentum or 0))
