@@ -36,24 +36,30 @@ def kills(folder, args):
     with federation(folder) as rig:
         rig.populate(north=4, south=3)
         for number, (options, count) in enumerate(KILLED_RUNS):
-            yield options or "masked", scenarios.kills(rig, args.seed + number, count, **options)
+            with scenarios.job(rig, rounds := 4 * count + 10, **options) as figures:
+                moments = scenarios.kills(rig, args.seed + number, count)
+            yield options or "masked", {"kills": sum(moment < rounds for moment in moments), **figures}
 
 
 def device(folder, args):
     with federation(folder) as rig:
         rig.populate(north=4)
-        for number, aggregation in enumerate(["masked", "masked", "masked", "plain"]):
-            yield aggregation, scenarios.dead_device(rig, args.seed + number, aggregation=aggregation)
+        for aggregation in ("masked", "plain"):
+            with scenarios.job(rig, aggregation=aggregation) as figures:
+                figures["seconds"] = [round(scenarios.dead_device(rig, args.seed + n), 1) for n in range(4)]
+            yield aggregation, figures
 
 
 def edge(folder, args):
-    with federation(folder) as rig:
-        yield "for good", scenarios.dead_edge(rig.populate(north=3, south=3))
+    with federation(folder) as rig, scenarios.job(rig.populate(north=3, south=3), 30) as figures:
+        figures["seconds"] = scenarios.dead_edge(rig)
+    yield "for good", figures
 
 
 def disk(folder, args):
-    with federation(folder) as rig:
-        yield from scenarios.full_disks(rig.populate(north=3), ["north", "cloud", "site1"]).items()
+    with federation(folder) as rig, scenarios.job(rig.populate(north=3), 60) as figures:
+        figures |= {name: scenarios.full_disk(rig, name) for name in ("north", "cloud", "site1")}
+    yield "each in turn", figures
 
 
 def network(folder, args):

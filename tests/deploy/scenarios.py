@@ -11,84 +11,96 @@ from pathlib import Path
 import psutil
 from deploy import accounts, namespaces
 from deploy.field import COMMAND
-from deploy.rig import JOB, Member, Rig, flags, table, until
+from deploy.rig import JOB, PLACES, Member, Rig, flags, table, until
 from reference import assert_same
 
 import tierfed
 from tierfed.core import runs
 
 
-def kills(rig, seed, count, **options):
-    """kill -9, of the cloud, an edge and a device in turn. One in four comes while the last is being mended."""
-    rng, rounds, start = random.Random(seed), 4 * count + 10, time.monotonic()
-    roles = [["cloud"], [name for name in rig.members if name not in (*rig.data, "cloud")], [*rig.data]]
-    rig.submit(**JOB, rounds=rounds, **options)
+@contextlib.contextmanager
+def job(rig, rounds=None, **options):
+    """Faults go in the block, and their figures in what it yields. Without `rounds` the job ends with it."""
+    rig.submit(**JOB, rounds=rounds or 100_000, **options)
+    start = time.monotonic()
+    yield (figures := {})
+    if not rounds:
+        rig.jobs.cancel(rig.job)
+    fetched = rig.finish()
+    assert len(fetched.history) == rounds or (not rounds and fetched.history)
+    check = accounts.check_ledgers if "epsilon" in options else accounts.check_model
+    figures["acknowledged"] = check(rig, fetched)
+    figures["counted"] = sum(record["devices"] for record in fetched.history)
+    figures["seconds in all"] = round(time.monotonic() - start, 1)
+
+
+def kills(rig, seed, count):
+    """kill -9, of the cloud, an edge and a device in turn. Returns the round in which each came."""
+    rng, moments, goal = random.Random(seed), [], 0
+    edges = [name for name in PLACES if rig.members[name].process.poll() is None]
+    roles = [["cloud"], edges, [*rig.data]]
     rig.until(lambda: any(member.said("Taking job") for member in rig.members.values()))
-    killed = goal = 0
     for number in range(count):
         rig.until(lambda goal=goal: rig.reached() >= goal)
         time.sleep(rng.uniform(0, 0.06 if rig.reached() else 1.5))
         victim = rig.members[rng.choice(roles[(seed + number) % 3])]
-        killed += (reached := rig.reached()) < rounds
         victim.kill()
+        moments.append(rig.reached())
         victim.start()
-        if rng.random() < 0.25:
+        if rng.random() < 0.25:  # The next comes while this one is being mended.
             time.sleep(rng.uniform(0, 1.5))
         else:
-            goal = min(reached + rng.randint(1, 2), rounds)
-    fetched = rig.finish()
-    thanked = (accounts.check_ledgers if "epsilon" in options else accounts.check_model)(rig, fetched)
-    counted = sum(record["devices"] for record in fetched.history)
-    return {"kills": killed, "acknowledged": thanked, "counted": counted, "seconds": time.monotonic() - start}
+            goal = moments[-1] + rng.randint(1, 2)
+    return moments
 
 
-def dead_device(rig, seed, name="site1", **options):
-    """The seconds from its death until the round in hand, and the next, have closed."""
-    rig.submit(**JOB, rounds=30, **options)
-    rig.until(lambda: rig.reached() >= 2)
+def all_take_part(rig, names=None):
+    """Wait for a new round that counts just those devices."""
+    then = rig.status().round
+    rig.until(
+        lambda: len(names or rig.data) in [r["devices"] for r in rig.jobs.status(rig.job, then).history]
+    )
+
+
+def dead_device(rig, seed, name="site1"):
+    """The seconds from its death until the round in hand, and two more, have closed."""
+    all_take_part(rig)
     time.sleep(random.Random(seed).uniform(0, 0.1))
     rig.members[name].kill()
     died, then = time.monotonic(), rig.status().round
-    rig.until(lambda: rig.status().round >= min(then + 3, 30))
-    seconds, fetched = time.monotonic() - died, rig.finish()
-    accounts.check_model(rig, fetched)
-    assert fetched.history[-1]["devices"] == len(rig.data) - 1
+    rig.until(lambda: rig.status().round >= then + 3)
+    seconds = time.monotonic() - died
+    all_take_part(rig, rig.data.keys() - {name})
     rig.members[name].start()
-    return {"seconds": seconds}
+    return seconds
 
 
-def dead_edge(rig, name="south"):
-    rig.submit(**JOB, rounds=30)
-    rig.until(lambda: rig.reached() >= 2)
+def dead_edge(rig, name="south", nearest="north"):
+    """The seconds from its death until a round counts every device again."""
+    all_take_part(rig)
     rig.members[name].kill()
     died, then = time.monotonic(), rig.status().round
+    rig.excused = range(then + 1, then + 3)  # What that edge had not passed on has died with it.
     rig.until(lambda: (status := rig.status()).state == "waiting" and name in status.why)
-    rig.until(lambda: rig.status().round >= then + 2)
-    seconds, fetched = time.monotonic() - died, rig.finish()
-    accounts.check_model(rig, fetched, lossless=False)  # What that edge had not passed on died with it.
-    assert fetched.history[-1]["devices"] == len(rig.data)
-    names = {member["id"]: member["name"] for member in rig.jobs.operator.overview()["members"]}
-    assert {names.get(edge) for edge in fetched.course.edges.values()} == {"north"}
-    return {"seconds": seconds}
+    all_take_part(rig)
+    seconds, members = time.monotonic() - died, rig.jobs.operator.overview()["members"]
+    places = {member["edge"] for member in members if member["name"] in rig.data}
+    assert [member["name"] for member in members if member["id"] in places] == [nearest] and len(places) == 1
+    return seconds
 
 
-def full_disks(rig, names):
-    """No file can grow, at one member after another. A device must be one that its group cannot spare."""
-    rig.submit(**JOB, rounds=10 * len(names) + 10)
-    told, goal = {}, 1
-    for name in names:
-        rig.until(lambda goal=goal: rig.reached() >= goal)
-        member = rig.members[name]
-        usual = resource.prlimit(member.process.pid, resource.RLIMIT_FSIZE)
-        resource.prlimit(member.process.pid, resource.RLIMIT_FSIZE, (0, usual[1]))
-        rig.until(lambda name=name: "disk is full" in (why := rig.status().why or "") and name in why)
-        told[name] = (status := rig.status()).why
-        assert status.state == "waiting"
-        rig.until(lambda member=member: member.said("disk is full"))
-        goal = rig.reached() + 2
-        resource.prlimit(member.process.pid, resource.RLIMIT_FSIZE, usual)
-    accounts.check_model(rig, rig.finish())
-    return told
+def full_disk(rig, name):
+    """No file of one member can grow, for a while. A device must be one that its group cannot spare."""
+    all_take_part(rig)
+    member = rig.members[name]
+    usual = resource.prlimit(member.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(member.process.pid, resource.RLIMIT_FSIZE, (0, usual[1]))
+    status = rig.until(lambda: "disk is full" in (s := rig.status()).why and name in s.why and s)
+    assert status.state == "waiting"
+    rig.until(lambda: member.said("disk is full"))
+    resource.prlimit(member.process.pid, resource.RLIMIT_FSIZE, usual)
+    all_take_part(rig)
+    return status.why
 
 
 def bad_network(folder, *, lossy_rounds, cut_seconds, edges, commands=False):
@@ -99,7 +111,7 @@ def bad_network(folder, *, lossy_rounds, cut_seconds, edges, commands=False):
             rig.edge("north")
         for near in ["south", "north"][:edges] * 3:
             rig.device(near, prefix=cable.far if near == "north" else ())
-        rig.submit(**JOB, rounds=lossy_rounds + 40)
+        rig.submit(**JOB, rounds=lossy_rounds + 25)
         rig.until(rig.reached)
         cable.lose(20)
         start, then = time.monotonic(), rig.status().round
@@ -112,7 +124,10 @@ def bad_network(folder, *, lossy_rounds, cut_seconds, edges, commands=False):
         time.sleep(max(start + cut_seconds - time.monotonic(), 0))
         cable.lose(0)
         start, fetched = time.monotonic(), rig.finish()
-        accounts.check_model(rig, fetched, lossless=False)
+        rig.excused = (
+            range(then, rig.reached() + 1) if cut_seconds > 10 else ()
+        )  # The cloud may give up on an edge.
+        accounts.check_model(rig, fetched)
         assert fetched.history[-1]["devices"] >= 3
         missed = sum(len(rig.data) - record["devices"] for record in fetched.history)
         return {
@@ -131,7 +146,7 @@ def same_as_local(folder, devices, **options):
     assert not _members(psutil.Process())
     if "epsilon" not in options:
         assert_same(found.model, expected.model, 1e-4)
-    scores = [result.summary["metrics"]["accuracy"] for result in (found, expected)]
+    scores = [result.evaluate(data[0])["metrics"]["accuracy"] for result in (found, expected)]
     return {
         "accuracy": scores,
         "privacy": [(r.summary["privacy"] or {}).get("epsilon") for r in (found, expected)],

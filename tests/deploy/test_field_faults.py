@@ -9,22 +9,21 @@ if sys.platform != "linux":
     pytest.skip("the faults are made with Linux's tools", allow_module_level=True)
 
 from deploy import namespaces, scenarios
-from deploy.rig import JOB, Rig
+from deploy.rig import Rig
 
 
 def test_one_federation_bears_kills_full_disks_and_the_loss_of_a_device_and_an_edge(tmp_path):
-    """They share their processes, whose start is most of the cost."""
-    with Rig(tmp_path) as rig:
-        rig.populate(north=4, south=3)
-        assert scenarios.kills(rig, seed=0, count=3)["acknowledged"]
-        assert len(scenarios.full_disks(rig, ["south", "cloud", "site7"])) == 3
-        scenarios.dead_device(rig, seed=0, aggregation="plain")
+    """They share one job, since starting it is most of the cost."""
+    with Rig(tmp_path) as rig, scenarios.job(rig.populate(north=4, south=3)) as figures:
+        for name in ("south", "cloud", "site7"):
+            scenarios.full_disk(rig, name)
+        scenarios.dead_device(rig, seed=0)
         scenarios.dead_edge(rig)
-
-        rig.submit(**JOB, rounds=100_000)
-        rig.until(rig.reached)
+        scenarios.kills(rig, seed=0, count=3)
+        scenarios.all_take_part(rig)
         rig.members["site2"].process.terminate()
         rig.until(lambda: rig.status().declined == {"site2": "it has left"})
+    assert figures["acknowledged"] > 7 * 10
 
 
 def test_a_job_finishes_through_packet_loss_and_a_partition(tmp_path):

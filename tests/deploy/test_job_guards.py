@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from deploy import accounts
 from deploy.crew import Crew
 from deploy.probes import eventually
 from hypothesis import given
@@ -16,8 +17,12 @@ from learn.test_plan_guards import LOSS, bundle, external, model, node, squaring
 from reference import assert_same, fleet, mlp
 
 import tierfed
+from tierfed.core.data_options import ReadOptions
 from tierfed.core.job import GIVEN, Job
+from tierfed.core.policy import Policy
 from tierfed.deploy.device.agent import Agent
+from tierfed.deploy.device.holdings import OwnData
+from tierfed.deploy.device.participant import Participant
 from tierfed.deploy.jobs.blobs import Transfer
 from tierfed.deploy.jobs.declaring import declare
 from tierfed.deploy.jobs.operating import Jobs
@@ -27,9 +32,13 @@ from tierfed.deploy.net import errors
 from tierfed.deploy.net.client import Client
 from tierfed.deploy.net.routes import PIECE
 from tierfed.deploy.trust.keyring import Keyring
+from tierfed.learn.sources import as_source
+from tierfed.privacy import accounting
+from tierfed.privacy.ledger import BudgetSpent, default_path
 from tierfed.privacy.wire import Refused, digest
 from tierfed.protocol.credentials import CLOUD, Credential, Role
 from tierfed.protocol.field import messages
+from tierfed.protocol.field.briefing import offered_job
 from tierfed.protocol.field.messages import Order, Part, Poll, Reply, Report, Result, SignedOffer
 
 DATA, LOCAL = fleet((40, 7, 23)), {"rounds": 2, "batch_size": 8, "lr": 0.1}
@@ -316,3 +325,35 @@ def test_any_value_in_any_field_is_decoded_or_refused(sample, value, data):
     inner[key] = value
     for text in (json.dumps(whole).encode(), b"[" * 10_000):
         assert decodes_or_refuses(type(sample), struct.pack("<I", len(text)) + text)
+
+
+def test_no_order_or_brief_gets_a_private_device_to_release_more_than_it_pays_for(offered, tmp_path):
+    pair, offer, blobs = offered
+    job = offered_job(offer).model_copy(update={"epsilon": 1.0, "delta": 1e-5, "privacy_unit": "device"})
+    offer = offer.model_copy(update={"job": job.to_toml()})
+    blobs = blobs | {"early": b"{}", "final": b'{"counts": [1e6], "devices": 1000}', "other": b"{}"}
+    holdings, weights = OwnData(as_source(pair), ReadOptions()), np.zeros(3, np.float32)
+    device = Participant(offer, 1, holdings, Policy(), tmp_path, blobs.__getitem__)
+
+    def release(**asked):
+        work = WORK.model_copy(update={"ask": ASK.model_copy(update={"brief": "final"} | asked)})
+        return device.release(work, weights, 1000)[0]
+
+    with contextlib.closing(device):
+        for asked in (
+            {"brief": "early"},
+            {"kind": "census"},
+            {"kind": "check"},
+            {"brief": "other"},
+            {"round": 1},
+        ):
+            with pytest.raises(Refused):
+                release(**asked)
+        assert not accounts.paid(default_path())
+        released = []
+        with pytest.raises(BudgetSpent):
+            while True:
+                released.append(release())
+    (charges,) = accounts.paid(default_path()).values()
+    assert sum(charge.count for charge in charges) == len(released) == 1
+    assert accounting.epsilon(charges, 1e-5) <= 1
