@@ -64,6 +64,14 @@ def test_a_part_epoch_takes_that_share_of_the_steps_and_epochs_differ():
     assert first.tolist() != second.tolist()
 
 
+def test_a_part_epoch_of_large_devices_is_the_start_of_the_whole_one():
+    keys, rows = derive(1, np.arange(3)), np.array([30_000, 0, 41])
+    part, whole = plan_batches(keys, rows, 64, 0.1), plan_batches(keys, rows, 64, 1)
+    assert (
+        part.positions.tolist() == whole.positions[whole.step < np.array([47, 0, 1])[whole.member]].tolist()
+    )
+
+
 def test_derived_randomness_is_even_and_unrelated_between_keys():
     assert np.histogram(uniform(derive(0, np.arange(100_000))), 10)[0] == pytest.approx(
         [10_000] * 10, rel=0.05

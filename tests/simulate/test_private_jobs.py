@@ -214,6 +214,11 @@ def test_a_lifetime_budget_is_remembered_and_cannot_be_got_round(table, received
     assert tierfed.budget(table["data"])["record"]["budget"] == 10
 
 
+def test_a_label_whose_size_is_lost_in_the_noise_is_refused_and_not_guessed(table):
+    with pytest.raises(tierfed.InputError, match="size of the label"):
+        tierfed.train(table["data"], label="heat", epsilon=0.1, privacy_unit="device")
+
+
 def test_python_writes_no_ledger_unless_asked():
     tierfed.train(fleet(), model=mlp(), epsilon=3, rounds=1)
     assert not default_path().exists()

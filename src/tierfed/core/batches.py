@@ -8,6 +8,8 @@ import numpy as np
 from tierfed.core.arrays import Ids
 from tierfed.core.seeds import Keys, Purpose, derive, scramble
 
+_WORTH_THINNING = 5_000  # Rows a device.
+
 
 @dataclass(frozen=True)
 class Batches:
@@ -29,6 +31,17 @@ def step_counts(rows: Ids, batch_size: int, epochs: float) -> Ids:
     return np.ceil(-(-rows // batch_size) * epochs * (1 - 1e-12)).astype(np.int64)
 
 
+def _early(ranks: Keys, lengths: Ids, wanted: Ids) -> Ids:
+    """The places of each device's `wanted` lowest ranks. Only those need sorting."""
+    found = []
+    for start, length, count in zip(np.cumsum(lengths) - lengths, lengths, wanted, strict=True):
+        own = ranks[start : start + length]
+        found.append(
+            start + np.flatnonzero(own <= np.partition(own, count - 1)[count - 1]) if count else lengths[:0]
+        )
+    return np.concatenate(found)
+
+
 def plan_batches(keys: Keys, rows: Ids, batch_size: int, epochs: float) -> Batches:
     """Shuffle each device's `rows` afresh for each epoch and cut them up. A part epoch stops early.
 
@@ -40,9 +53,12 @@ def plan_batches(keys: Keys, rows: Ids, batch_size: int, epochs: float) -> Batch
     places = counting(lengths)
     ranks = np.repeat(np.arange(len(lengths), dtype=np.uint64) << np.uint64(32), lengths)
     ranks |= scramble(np.repeat(pass_keys, lengths), places)
+    steps = step_counts(rows, batch_size, epochs)
+    if epochs < 0.5 and rows.mean() > _WORTH_THINNING:
+        early = _early(ranks, rows, lengths := np.minimum(steps * batch_size, rows))
+        ranks, places = ranks[early], places[early]
     shuffled = places[np.argsort(ranks)]
 
-    steps = step_counts(rows, batch_size, epochs)
     member, step = np.repeat(np.arange(len(rows)), steps), counting(steps)
     held = rows[member]
     epoch, batch = np.divmod(step, -(-held // batch_size))

@@ -57,7 +57,9 @@ class Job(DataOptions):
     weight_decay: float | None = _option(None, "Weight decay; decoupled for adam, as in AdamW.", ge=0)
     schedule: Literal["constant", "cosine"] | None = _option(None, "How lr changes over the rounds.")
     skew_correction: bool | None = _option(None, "Allow for each device's mix of classes in its loss.")
-    server_lr: float | None = _option(None, "The cloud's step size: 1; 0.01 for fedadam and fedyogi.", gt=0)
+    server_lr: float | None = _option(
+        None, "The cloud's step size: usually 1, and far less for fedadam and fedyogi.", gt=0
+    )
     server_momentum: float | None = _option(None, "The cloud's momentum.", ge=0, lt=1)
     mu: float = _option(0.01, "fedprox: the pull towards the shared model.", ge=0)
     buffer_size: int | None = _option(None, "fedbuff: updates in a round: half of those training.", ge=1)

@@ -83,6 +83,8 @@ class Classes:
 
     def best_threshold(self, tally: Floats, noise: float = 0.0) -> float:
         """The threshold with the best F1 on the rare class; of those near the best, the nearest to 0."""
+        if tally[-self.bins :].sum() <= 2 * noise * np.sqrt(self.bins):
+            return 0.0  # The rare class is lost in the noise, and any threshold would be chance.
         precision, recall = self._curve(tally, noise)
         f1 = _ratio(2 * precision * recall, precision + recall)[-2::-1]
         good = self._cuts[f1 >= 0.98 * f1.max()]

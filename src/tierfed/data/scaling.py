@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tierfed.core.arrays import Array, Flags, Floats, Ids
+from tierfed.core.errors import InputError
 from tierfed.core.survey import Survey
 from tierfed.data.schema import Scale
 from tierfed.data.transform import squash
@@ -72,7 +73,7 @@ def _histogram(block: Floats, powers: Ids) -> Floats:
     return np.bincount(bins[~np.isnan(bins)].astype(np.intp), minlength=width * columns).astype(np.float64)
 
 
-def _believed(counts: Floats, noise: float, *, guess: bool) -> Floats:
+def _believed(counts: Floats, noise: float) -> Floats:
     """`counts` with zero in the bins that may hold only noise."""
     middle = len(counts) // 2
     keep = counts > _SIGNIFICANT * noise
@@ -85,8 +86,6 @@ def _believed(counts: Floats, noise: float, *, guess: bool) -> Floats:
         runs.append((counts[run].sum() / math.sqrt(run.stop - run.start), run))
     for strength, run in runs:
         keep[run] |= strength > _SIGNIFICANT * noise
-    if guess and not keep.any():
-        keep[max(runs, key=lambda pair: pair[0])[1]] = True
     return np.where(keep, np.maximum(counts, 0), 0)
 
 
@@ -95,7 +94,12 @@ def _quantile(counts: Floats, share: float) -> int:
 
 
 def _plan(counts: Floats, noise: float, powers: Ids, linear: bool) -> _Plan:
-    counts = _believed(counts, noise, guess=linear) if noise else np.round(counts)
+    counts = _believed(counts, noise) if noise else np.round(counts)
+    if noise and linear and not counts.any():
+        raise InputError(
+            "The privacy noise hides even the size of the label, so predictions would be meaningless. Raise "
+            "epsilon, add data, or with device privacy use masked aggregation, which needs far less noise."
+        )
     middle, tops = len(powers), 2.0**powers
     lower = np.concatenate([-tops[::-1], [0], tops / 2])
     upper = np.concatenate([-tops[::-1] / 2, [0], tops])

@@ -18,7 +18,7 @@ from tierfed.learn.executors import torch_device
 from tierfed.learn.inference import TorchPredictor
 from tierfed.learn.network import Network
 from tierfed.learn.saved import Card
-from tierfed.learn.scoring import pieces, rule_for, tally_batch
+from tierfed.learn.scoring import pieces, tally_batch
 from tierfed.learn.setting import keep_freed_memory
 from tierfed.learn.step import Loss, Objective
 
@@ -43,7 +43,7 @@ class Answers:
             for rows in pieces(batch.x, scored):
                 x, y = batch.x[rows], batch.y[rows]
                 if marking is None:
-                    rule = rule_for(self._schema, self._predictor.outputs_and_loss(x, y)[0], y)
+                    rule = self._predictor.rule(self._schema, x, y)
                     if isinstance(rule, Classes):
                         rule = replace(rule, rare=self._card.rare, threshold=self._card.threshold)
                     marking = Marking(in_detail(rule))

@@ -6,7 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from tierfed.core.arrays import Array, Floats
+from tierfed.core.marking import Rule
+from tierfed.core.metrics import Classes, Numbers, as_logits
 from tierfed.data.labels import UNSEEN
+from tierfed.data.schema import Schema
 from tierfed.learn.network import Network
 from tierfed.learn.step import Objective, scores_of
 
@@ -14,7 +17,6 @@ from tierfed.learn.step import Objective, scores_of
 class TorchPredictor:
     def __init__(self, network: Network, objective: Objective, module: nn.Module | None = None) -> None:
         self._network, self._objective = network, objective
-        self._distance: bool | None = None
         self._module = (network.replica(training=False) if module is None else module).eval()
 
     def load(self, weights: Floats) -> Self:
@@ -42,35 +44,33 @@ class TorchPredictor:
             if not known.all():
                 outputs, labels = scores[known], labels[known]
         loss = float(self._objective.of_batch(outputs, labels)) * len(labels)
-        return (
-            None if scores is None or not self._estimates(scores, labels) else _as_array(scores),
-            loss,
-            len(labels),
-        )
+        return None if scores is None else _as_array(scores), loss, len(labels)
 
-    def _estimates(self, scores: Tensor, labels: Tensor) -> bool:
-        """Whether outputs stand for float labels. Under a loss on logits, say, an RMSE would mean nothing."""
-        if (
-            self._objective.custom is None
-            or not labels.is_floating_point()
-            or scores.numel() != labels.numel()
-        ):
-            return True
-        if self._distance is None:
-            exact = labels.nan_to_num()
-            try:
-                self._distance = (
-                    abs(float(self._objective.of_batch(exact.reshape(scores.shape), exact))) < 1e-6
-                )
-            except (
-                TypeError,
-                ValueError,
-                IndexError,
-                AttributeError,
-                RuntimeError,
-            ):  # It wants more than a tensor.
-                self._distance = False
-        return self._distance
+    def rule(self, schema: Schema, x: Array, y: Array) -> Rule:
+        """How to score this model, from what it gives for a few rows."""
+        outputs = self.outputs_and_loss(x, y)[0]
+        if outputs is None or len(outputs) != len(y):
+            return None
+        if y.dtype.kind != "f":
+            return Classes(as_logits(outputs).shape[1]) if y.ndim == 1 and outputs.ndim <= 2 else None
+        estimates = outputs.size == y.size and self._least_at_labels(outputs.shape, self._network.labels(y))
+        return Numbers.of(schema.unscale_target) if estimates else None
+
+    @torch.enable_grad()
+    def _least_at_labels(self, shape: tuple[int, ...], labels: Tensor) -> bool:
+        """Whether outputs stand for the labels themselves. Under a loss on logits, an RMSE would mean nothing."""
+        exact = labels.nan_to_num().reshape(shape).requires_grad_()
+        try:
+            loss = self._objective.of_batch(exact, labels.nan_to_num())
+            return bool(loss.abs() < 1e-6 or torch.autograd.grad(loss, exact)[0].abs().max() < 1e-6)
+        except (
+            TypeError,
+            ValueError,
+            IndexError,
+            AttributeError,
+            RuntimeError,
+        ):  # It takes more than a tensor.
+            return False
 
 
 def _as_array(scores: Tensor) -> Floats:

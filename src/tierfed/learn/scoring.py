@@ -6,10 +6,8 @@ from typing import Protocol, Self
 import numpy as np
 
 from tierfed.core.arrays import Array, Floats, Ids
-from tierfed.core.marking import Marking, Rule
-from tierfed.core.metrics import Classes, Numbers, as_logits
+from tierfed.core.marking import Marking
 from tierfed.data.fleet import Inputs, Shards
-from tierfed.data.schema import Schema
 
 _VALUES = 2**17  # Input values in a piece: small enough for a CNN's activations to stay near the cache.
 
@@ -24,15 +22,6 @@ class Predictor(Protocol):
 def pieces(x: Inputs, rows: Ids) -> Iterator[Ids]:
     size = min(max(_VALUES // int(np.prod(x.shape[1:])), 8), 4096)
     return (rows[start : start + size] for start in range(0, len(rows), size))
-
-
-def rule_for(schema: Schema, outputs: Floats | None, y: Array) -> Rule:
-    """How to score a model that gave `outputs` for labels `y`."""
-    if outputs is None or len(outputs) != len(y):
-        return None
-    if y.dtype.kind != "f":
-        return Classes(as_logits(outputs).shape[1]) if y.ndim == 1 and outputs.ndim <= 2 else None
-    return Numbers.of(schema.unscale_target) if outputs.size == y.size else None
 
 
 def tally_batch(predictor: Predictor, marking: Marking, x: Array, y: Array) -> Floats:

@@ -13,7 +13,9 @@ from tierfed.learn.scoring import Predictor, tally_rows
 from tierfed.privacy.budget import Question
 from tierfed.simulate.channel import Channel
 
-_CURVE_ROWS = 20_000
+CURVE_POINTS = 100
+_CURVE_ROWS = (2_000, 20_000)
+_CURVE_VALUES = 2e8  # Input values that a whole learning curve may read.
 _THRESHOLD_ROWS = 500_000
 
 
@@ -29,13 +31,15 @@ class Examiner:
         self._private = channel.guard is not None
         # A user's model might mix rows, and then one record could change every answer in its batch.
         self._singly = job.unit == "record" and ":" in job.model
+        self._points = min(job.rounds or 1, CURVE_POINTS)
         self._tested = fleet.test or fleet.holdout
 
     def progress(self, models: Floats) -> dict[str, float]:
         """Scores for the learning curve. Under differential privacy, devices' rows are scored only once."""
         if self._tested is None or (self._private and self._fleet.test is None):
             return {}
-        return self._test(models, _thinned(self._tested, _CURVE_ROWS), self.rule).metrics
+        rows = np.clip(_CURVE_VALUES / self._points / np.prod(self._tested.x.shape[1:]), *_CURVE_ROWS)
+        return self._test(models, _thinned(self._tested, int(rows)), self.rule).metrics
 
     def validation_loss(self, weights: Floats) -> float | None:
         assert self._fleet.validation is not None

@@ -17,7 +17,6 @@ from tierfed.data.schema import Schema
 from tierfed.learn.executors import choose_executor
 from tierfed.learn.inference import TorchPredictor
 from tierfed.learn.network import Network
-from tierfed.learn.scoring import rule_for
 from tierfed.learn.setting import Setting
 from tierfed.learn.step import Objective
 from tierfed.privacy.budget import Budget, Question
@@ -103,8 +102,7 @@ def set_up(job: Job, given: Given, earlier: Settled | None, stack: ExitStack) ->
     trainer = _trainer(setting, method, executor, channel, defence)
 
     predictor, rows = TorchPredictor(network, setting.objective), np.resize(shards.rows[:2], 2)
-    outputs = predictor.outputs_and_loss(shards.x[rows], shards.y[rows])[0]
-    rule = agreed.with_rare_class(rule_for(schema, outputs, shards.y[rows]))
+    rule = agreed.with_rare_class(predictor.rule(schema, shards.x[rows], shards.y[rows]))
     examiner = Examiner(job, fleet, channel, predictor, rule)
     tunes = agreed.tunes_threshold and isinstance(rule, Classes) and rule.count == 2
     settled = Settled(

@@ -21,12 +21,12 @@ from tierfed.learn.saved import Card
 from tierfed.privacy.ledger import BudgetSpent
 from tierfed.protocol.journal import Facts, Journal
 from tierfed.protocol.summary import describe, scored, summarise
+from tierfed.simulate.examiner import CURVE_POINTS
 from tierfed.simulate.federation import State
 from tierfed.simulate.inputs import Given
 from tierfed.simulate.setup import Parts, Settled, set_up
 from tierfed.simulate.solo import Solo
 
-_CURVE_POINTS = 100
 _CHECKPOINT_GAP = 1.0  # Seconds. Rounds repeat exactly, so a resume can redo those since the last one.
 
 
@@ -105,7 +105,7 @@ class _Run:
         job, journal, parts = self._job, self._journal, self._parts
         record = journal.record(facts, seconds, parts.fleet.names.__getitem__)
         record["simulated_seconds"] = self._trainer.clock
-        if journal.on_curve(job, _CURVE_POINTS) and (metrics := parts.examiner.progress(self._models())):
+        if journal.on_curve(job, CURVE_POINTS) and (metrics := parts.examiner.progress(self._models())):
             record["metrics"] = metrics
         validates = parts.fleet.validation is not None and not self._private and job.method != "alone"
         if validates and journal.keeps(job, record, parts.examiner.validation_loss(self._trainer.weights)):

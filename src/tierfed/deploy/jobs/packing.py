@@ -21,7 +21,7 @@ from tierfed.learn.network import Network
 from tierfed.learn.plans.errors import UnexportableError
 from tierfed.learn.plans.export import export_plan
 from tierfed.learn.saved import Card, SavedModel
-from tierfed.learn.scoring import rule_for, tally_rows
+from tierfed.learn.scoring import tally_rows
 from tierfed.learn.starting import starting_point
 from tierfed.learn.step import Loss, Objective
 from tierfed.privacy import accounting
@@ -60,7 +60,7 @@ def make_offer(
     """The offer, and the blobs that it names. `job` must say what share of rows devices hold out."""
     x, y = _examples(schema, sample)
     objective = Objective(loss)
-    rule = rule_for(schema, TorchPredictor(network, objective).outputs_and_loss(x, y)[0], y)
+    rule = TorchPredictor(network, objective).rule(schema, x, y)
     start, plan = network.read(), None
     blobs: dict[str, Buffer] = {(start_name := digest(start.data.cast("B")).hex()): start.data.cast("B")}
     try:
