@@ -6,7 +6,7 @@
     python benchmarks/field.py lite PYTHON TABLE LABEL [IGNORE]   peak memory of devices run by PYTHON
 
 Each device holds four rows and takes one real step a round, so a round is almost all overhead. Memory is
-that of a process and its children together, sampled twenty times a second.
+that of a process and its children together, sampled fifty times a second.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -28,12 +29,12 @@ FEATURES = 97
 
 
 class Site(contextlib.ExitStack):
-    """A federation's processes, and the peak memory of each."""
+    """A federation's processes, and the memory of each."""
 
     def __init__(self) -> None:
         super().__init__()
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self.peaks: dict[str, float] = {}
+        self.samples: dict[str, list[float]] = defaultdict(list)
         self._processes: dict[str, psutil.Process] = {}
         self._output("init")
         self._start("cloud", "cloud", "--port", 0).stdout.readline()
@@ -82,15 +83,21 @@ class Site(contextlib.ExitStack):
 
     def watch(self, *names: str) -> None:
         def sample() -> None:
-            while not done.wait(0.05):
+            while not done.wait(0.02):
                 for name in names:
                     with contextlib.suppress(psutil.Error):
                         family = [self._processes[name], *self._processes[name].children(recursive=True)]
                         size = sum(process.memory_info().rss for process in family) / 2**20
-                        self.peaks[name] = max(size, self.peaks.get(name, 0))
+                        self.samples[name].append(size)
 
         self.callback((done := threading.Event()).set)
         threading.Thread(target=sample, daemon=True).start()
+
+    def memory(self) -> str:
+        return "; ".join(
+            f"{name} {max(mb):.0f} MB at peak, {statistics.median(mb):.0f} mostly"
+            for name, mb in self.samples.items()
+        )
 
     def train(self, files: list[Path], parameters: int, **options: object) -> float:
         """The median round's seconds, the first left out."""
@@ -120,21 +127,18 @@ def edge() -> None:
             site.watch("edge")
             site.add_devices(files := site.arrays(devices))
             seconds = site.train(files, 10**6, rounds=3)
-            print(
-                f"{devices} devices, a million parameters, masked: edge {site.peaks['edge']:.0f} MB, {seconds:.2f} s a round"
-            )
+            print(f"{devices} devices, masked: {site.memory()}; {seconds:.2f} s a round")
 
 
 def huge() -> None:
     with Site() as site:
         site.add_edge()
-        site.watch("cloud", "edge", "device0")
         site.add_devices(files := site.arrays(2))
+        site.watch("cloud", "edge", "device0")
         seconds = site.train(files, 2**28, aggregation="plain", rounds=2)
         print(
             f"1 GB, 2 devices, plain: {seconds:.0f} s a round;",
-            {name: round(mb) for name, mb in site.peaks.items()},
-            "MB",
+            site.memory(),
         )
 
 
@@ -149,8 +153,7 @@ def lite(python: str, table: str, label: str, ignore: str = "") -> None:
         site.federation.submit(files[0], label=label, ignore=ignore, devices=3)
         site.federation.wait()
         print(
-            {name: round(mb) for name, mb in site.peaks.items()},
-            "MB;",
+            site.memory(),
             site.federation.fetch().summary["metrics"],
         )
 

@@ -61,7 +61,7 @@ class Method:
     def step(self, outcome: Outcome) -> Floats:
         """On the cloud: the change to the model."""
         if not self.beta:
-            return self.server_lr * outcome.update
+            return outcome.update if self.server_lr == 1 else self.server_lr * outcome.update
         self.state["velocity"] = self.beta * self.state["velocity"] + outcome.update
         return self.server_lr * self.state["velocity"]
 

@@ -45,14 +45,14 @@ def fit(values: Callable[[Ids], Floats], linear: Sequence[bool], survey: Survey)
     """
 
     def ask(terms: Callable[[Floats], Floats], sensitivity: float) -> tuple[Floats, float]:
+        @np.errstate(over="ignore", divide="ignore", invalid="ignore")
         def tally(rows: Ids) -> Floats:
             total = terms(values(rows[:_BLOCK_ROWS]))
             for start in range(_BLOCK_ROWS, len(rows), _BLOCK_ROWS):
                 total += terms(values(rows[start : start + _BLOCK_ROWS]))
             return total
 
-        with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
-            return survey.ask(tally, sensitivity=sensitivity)
+        return survey.ask(tally, sensitivity=sensitivity)
 
     # Each empty bin is a chance for noise to pass as data, so a private survey has fewer.
     powers = np.arange(-20, 45) if survey.private else np.arange(-100, 101)

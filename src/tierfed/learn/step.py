@@ -50,8 +50,9 @@ class Objective:
     def of_batch(self, outputs: Any, y: Tensor, shift: Tensor | None = None) -> Tensor:
         if self.custom is not None:
             return self.custom(outputs, y).mean()
-        if y.dim() > 1 and not y.is_floating_point():
-            return functional.cross_entropy(scores_of(outputs), y)
+        scores = scores_of(outputs)
+        if not y.is_floating_point() and scores.dim() > 1 and scores.shape[1] > 1:
+            return functional.cross_entropy(scores if shift is None else scores + shift, y)
         return self.of_rows(outputs, y, shift).mean()
 
 

@@ -106,8 +106,11 @@ class EdgeRound:
 def cloud_step(
     method: Method, layout: Layout, weights: Floats, total: Partial, share: float, facts: Facts
 ) -> Floats:
-    """The next model, or the same if that would not be finite. `share` is `total`'s part of the fleet's weight."""
-    change, stepped = total.mean, weights.copy()
+    """The next model, or the same if that would not be finite. `share` is `total`'s part of the fleet's weight.
+
+    `total` is used up: a second vector of a large model's length costs more than the arithmetic.
+    """
+    change, stepped = np.divide(total.total, total.weight, out=total.total), weights.copy()
     with np.errstate(all="ignore"):
         stepped[: layout.trainable] += method.step(
             Outcome(change[: layout.trainable], change[layout.weights : layout.model], share)

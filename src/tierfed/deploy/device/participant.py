@@ -77,6 +77,7 @@ class Participant:
         briefing = Briefing(self.briefing.offer, Brief.parse(bytes(self._fetch(ask.brief))))
         if briefing.brief.counts:
             if (briefing.job.validation or 0) != self._validation:
+                self._learner.close()  # Its process starts again when needed, so the two never need memory at once.
                 self._loaded = self._holdings.load(briefing.job, self._loaded.schema)
             if self._guard and briefing.budget:
                 with suppress(InputError):  # It paid twice after a crash. Each payment is then checked alone.

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from tierfed.deploy.net.errors import BadRequest, NotFound, TooLarge
 from tierfed.deploy.net.routes import PIECE, Call
@@ -14,6 +15,7 @@ from tierfed.deploy.trust.files import flush_folder
 from tierfed.privacy.wire import Buffer
 
 MAX_BLOB = 2**33
+_MAPPED: WeakValueDictionary[tuple[str, int], mmap.mmap] = WeakValueDictionary()  # Readers share a mapping.
 _NAME = re.compile(r"[0-9a-z][0-9a-z-]{0,79}")
 
 
@@ -46,9 +48,11 @@ class Blobs:
         """A view of the file, which the system pages in and out: it takes no memory of its own."""
         try:
             with self.path(name).open("rb") as file:
-                if os.fstat(file.fileno()).st_size <= 2**20:
+                if (about := os.fstat(file.fileno())).st_size <= 2**20:
                     return file.read()
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                if (mapped := _MAPPED.get(key := (file.name, about.st_ino))) is None:
+                    mapped = _MAPPED[key] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                return memoryview(mapped)
         except FileNotFoundError:
             raise NotFound(f"There is no blob {name!r}. The job may have moved on.") from None
 

@@ -5,7 +5,7 @@ import contextlib
 import errno
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from tierfed.core.errors import InputError
 from tierfed.deploy.net import errors
+from tierfed.deploy.net.bodies import Intake, binary_response
 from tierfed.deploy.net.dialling import CLOCK_HEADER, Dialler
 from tierfed.deploy.net.gate import Gate, Host, check_role
 from tierfed.deploy.net.limits import Buckets
@@ -23,9 +24,6 @@ from tierfed.deploy.net.routes import Call, Caller, Extension, Route, to_bytes
 from tierfed.privacy.wire import Refused
 
 MAX_TARGET = 4096
-_LARGE = 2**18
-_LARGE_AT_ONCE = 32  # Further large bodies wait in their senders' sockets, so memory stays flat.
-_SILENCE = 30
 
 _LOG = logging.getLogger("tierfed.server")
 
@@ -50,7 +48,7 @@ class App:
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
         self._routes: dict[tuple[str, str], tuple[Any, dict[str, Any], Route, Host]] = {}
-        self._large = asyncio.Semaphore(_LARGE_AT_ONCE)
+        self._intake = Intake()
         self._warnings = Buckets(rate=1 / 60, burst=1)
 
     def mount(self, host: Host, extensions: Iterable[Extension[Any]]) -> None:
@@ -97,9 +95,10 @@ class App:
             return
         try:
             result = await self._serve(scope, receive)
-            is_json = not (result is None or isinstance(result, bytes | bytearray | memoryview))
-            media_type = "application/json" if is_json else "application/octet-stream"
-            response = Response(to_bytes(result), media_type=media_type)
+            if result is None or isinstance(result, bytes | bytearray | memoryview):
+                response = binary_response(result or b"")
+            else:
+                response = Response(to_bytes(result), media_type="application/json")
         except asyncio.CancelledError:  # The server is stopping, and has closed the connection.
             response = Response(status_code=503)
         except Exception as cause:
@@ -128,42 +127,31 @@ class App:
             raise errors.BadRequest("A request must state its Content-Length.")
         size = int(headers.get(b"content-length", 0))
         _check_size(size, route)
-        if not route.roles:
+        caller = stamp = None
+        if route.roles:
+            with _noting_refusals(host, address):
+                caller, stamp = await self._gate.admit(host, route, headers.get(b"authorization", b""), raw)
+        else:
             self._gate.admit_stranger(address)
-            body = await self._read(receive, size)
-            return await self._handle(route, host, _call(None, method, target, params, body, address))
-        try:
-            caller, stamp = await self._gate.admit(host, route, headers.get(b"authorization", b""), raw)
-            body = await self._read(receive, size)
-            try:
-                stamp.check_body(body)
-            except Refused as error:
-                raise errors.Unauthenticated(str(error)) from None
-        except (errors.OutOfStep, errors.NoSession, errors.Lapsed):
-            raise  # Honest members meet these, and recover by themselves.
-        except (errors.Unauthenticated, errors.Forbidden) as error:
-            host.refused(address, str(error))
-            raise
-        return await self._handle(route, host, _call(caller, method, target, params, body, address))
+        async with self._intake.body(receive, size) as body:
+            if stamp:
+                try:
+                    stamp.check_body(body)
+                except Refused as error:
+                    host.refused(address, str(error))
+                    raise errors.Unauthenticated(str(error)) from None
+            return await self._handle(route, host, _call(caller, method, target, params, body, address))
 
-    async def _read(self, receive: Receive, size: int) -> bytes:
-        if not size:
-            return b""
-        chunks, left = [], size
-        with contextlib.suppress(TimeoutError):
-            async with self._large if size > _LARGE else contextlib.nullcontext():
-                # The whole must come at 8 kB a second or more, so that a trickle cannot hold a place.
-                deadline = time.monotonic() + _SILENCE + size / 2**13
-                while left > 0:
-                    async with asyncio.timeout(min(_SILENCE, deadline - time.monotonic())):
-                        message = await receive()
-                    chunks.append(message.get("body", b""))
-                    left -= len(chunks[-1])
-                    if not message.get("more_body"):
-                        break
-        if left:
-            raise errors.Unavailable("The request's body was cut short.")
-        return b"".join(chunks)
+
+@contextlib.contextmanager
+def _noting_refusals(host: Host, address: str) -> Iterator[None]:
+    try:
+        yield
+    except (errors.OutOfStep, errors.NoSession, errors.Lapsed):
+        raise  # Honest members meet these, and recover by themselves.
+    except (errors.Unauthenticated, errors.Forbidden) as error:
+        host.refused(address, str(error))
+        raise
 
 
 def _check_size(size: int, route: Route) -> None:

@@ -27,6 +27,9 @@ class _Protocol(HttpToolsProtocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        # TLS buffers never shrink, so their limits are what each connected device costs.
+        transport.set_write_buffer_limits(2**16)
+        transport.set_read_buffer_limits(2**16)
         self._await_head()
 
     def _await_head(self) -> None:

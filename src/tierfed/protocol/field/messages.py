@@ -22,7 +22,7 @@ Reason = Annotated[str, Field(max_length=1000)]
 Receipt = Literal["accepted", "late", "again", "resend"]
 
 MAX_WEIGHTS = 2**29
-INLINE = 2**20  # Bytes of a model or an upload that go with their message, and not as a blob.
+INLINE = 2**18  # Bytes of a model or an upload that go with their message, and not as a blob.
 OFFER_PURPOSE = "job"
 LEFT = "it has left"
 _LENGTH = struct.Struct("<I")
