@@ -52,7 +52,7 @@ class Objective:
             return self.custom(outputs, y).mean()
         scores = scores_of(outputs)
         if not y.is_floating_point() and scores.dim() > 1 and scores.shape[1] > 1:
-            return functional.cross_entropy(scores if shift is None else scores + shift, y)
+            return functional.cross_entropy(scores if shift is None or y.dim() > 1 else scores + shift, y)
         return self.of_rows(outputs, y, shift).mean()
 
 
