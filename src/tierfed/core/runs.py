@@ -88,7 +88,7 @@ class RunFolder:
             try:
                 yield
                 return
-            except InputError as error:
+            except (InputError, ImportError) as error:
                 if any((self.path / name).exists() for name in (CHECKPOINT, f"{FEDERATION}/cast.json")):
                     raise
                 refusal = error
