@@ -177,7 +177,10 @@ class Rig(contextlib.ExitStack):
 
     def finish(self, seconds=180):
         self.until(lambda: time.sleep(0.1) or self.status().state in ENDED, seconds)
-        assert not any(member.said("Traceback") for member in self.members.values()), self.account()
+        for name, member in self.members.items():
+            assert not member.said("Traceback"), (
+                f"{name}: " + "\n".join(member.lines).partition("Traceback")[2][:4000]
+            )
         if self.commands:
             assert json.loads(self.run("status", "--json"))["jobs"][-1]["state"] in ENDED
             self.run("fetch", "--out", self.base / self.job)

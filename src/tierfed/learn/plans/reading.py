@@ -3,6 +3,7 @@
 Anything but a table in a file is read in this process.
 """
 
+import contextlib
 import os
 import sys
 from typing import Any
@@ -91,4 +92,5 @@ def _serve() -> None:
 
 
 if __name__ == "__main__":
-    _serve()
+    with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):  # The device has gone.
+        _serve()
