@@ -40,7 +40,7 @@ class Workload:
         return list(zip(x.split(self.sizes), y.split(self.sizes), strict=True))
 
 
-# From 1 row to about 2,000, with a median of 33.
+# From 1 row to 1,783, with a median of 31.
 _UNEQUAL = np.ceil(np.random.default_rng(0).lognormal(3.5, 1.3, 1000)).astype(int).tolist()
 
 WORKLOADS = {

@@ -1,13 +1,10 @@
 """`tierfed audit`. It imports what it needs when it runs, so that help is instant."""
 
-import contextlib
-import json
-import sys
 from pathlib import Path
 
 import click
 
-from tierfed.cli.output import JSON, MODEL
+from tierfed.cli.output import JSON, MODEL, reporting
 
 
 @click.command()
@@ -31,9 +28,5 @@ def audit(
     from tierfed.report.audit import show
 
     page = out or f"{Path(run).resolve()}-audit.html"
-    with contextlib.redirect_stdout(sys.stderr):
-        result = examine(run, data or None, test=test, model=model, out=page)
-    if as_json:
-        click.echo(json.dumps(result))
-    else:
-        show(result)
+    with reporting(as_json) as report:
+        report(examine(run, data or None, test=test, model=model, out=page), show)

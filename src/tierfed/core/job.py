@@ -18,7 +18,7 @@ from tierfed.core.errors import InputError, nearest
 MODELS = ("auto", "linear", "mlp", "cnn", "cnn1d")
 METHODS = ("fedavg", "fedprox", "fedadam", "fedyogi", "scaffold", "fedbuff", "pooled", "alone")
 FORMAT = 1
-MOST_MASKED = 32
+MOST_MASKED = 32  # A device's work grows with its masking group, so none is larger than this.
 SIMULATED = ("drop_rate", "slow_share", "liar_share", "churn")
 GIVEN = "python:given"  # The `model` of a job whose module or factory was handed to `tierfed.train`.
 

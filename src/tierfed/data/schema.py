@@ -99,6 +99,10 @@ class Schema(Frozen):
     def outputs(self) -> int:
         return len(self.classes) if self.task == "classify" else self.targets
 
+    def class_names(self, count: int) -> list[str]:
+        """A name for each of a model's `count` outputs. Those that no label had go by their number."""
+        return [*self.classes, *map(str, range(len(self.classes), count))]
+
     @property
     def input_shape(self) -> tuple[int, ...]:
         """The shape of one row as the model gets it. Fitting the scales does not change it."""

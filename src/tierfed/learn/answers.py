@@ -74,7 +74,7 @@ class Answers:
             Classes(count, self._card.rare, self._card.threshold).decide(logits),
             probabilities(logits),
         )
-        names = np.array([*schema.classes, *map(str, range(len(schema.classes), count))])
+        names = np.array(schema.class_names(count))
         columns = {"prediction": chosen if schema.kind == "tensor" else names[chosen]}
         if count > _MOST_PROBABILITIES:
             return columns | {"probability": shares[np.arange(len(chosen)), chosen]}

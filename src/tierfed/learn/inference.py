@@ -3,7 +3,7 @@
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tierfed.core.arrays import Array, Floats
 from tierfed.core.marking import Rule
@@ -15,9 +15,9 @@ from tierfed.learn.step import Objective, scores_of
 
 
 class TorchPredictor:
-    def __init__(self, network: Network, objective: Objective, module: nn.Module | None = None) -> None:
+    def __init__(self, network: Network, objective: Objective) -> None:
         self._network, self._objective = network, objective
-        self._module = (network.replica(training=False) if module is None else module).eval()
+        self._module = network.replica(training=False)
 
     def load(self, weights: Floats) -> Self:
         self._network.write(self._module, weights)

@@ -21,7 +21,7 @@ def describe(job: Job, parameters: int, devices: int) -> str:
 def scored(schema: Schema, rule: Classes | Numbers | None, scores: Scores, on: str | None) -> dict[str, Any]:
     details = dict(scores.details)
     if isinstance(rule, Classes):
-        details["classes"] = names = [*schema.classes, *map(str, range(len(schema.classes), rule.count))]
+        details["classes"] = names = schema.class_names(rule.count)
         if rule.count == 2:
             details |= {"rare_class": names[rule.rare], "threshold": 1 / (1 + math.exp(-rule.threshold))}
     return {"metrics": scores.metrics, "baseline": scores.baseline, "scored_on": on, "details": details}

@@ -5,7 +5,7 @@ signed keys and its consistency round. `Device` and `Server` do no I/O; `message
 """
 
 from tierfed.privacy.masks.device import Device
-from tierfed.privacy.masks.messages import MAX_GROUP, Roster, threshold
+from tierfed.privacy.masks.messages import Roster, threshold
 from tierfed.privacy.masks.server import Server, Stage
 
-__all__ = ["MAX_GROUP", "Device", "Roster", "Server", "Stage", "threshold"]
+__all__ = ["Device", "Roster", "Server", "Stage", "threshold"]

@@ -28,8 +28,7 @@ from tierfed.privacy.wire import (
     verify,
 )
 
-MAX_GROUP = 32  # A device's work grows with its group, so groups are formed no larger than this.
-MAX_ROSTER = 1024  # Only a large `min_group` calls for more than MAX_GROUP.
+MAX_ROSTER = 1024  # A bound on any message. Groups are formed far smaller.
 MAX_LENGTH = 2**29  # Keeps each mask within the 64 GB that GCM gives for one key.
 SIGNATURE_SIZE = 64
 BOX_SIZE = SEAL_SIZE + 2 * shamir.SIZE
