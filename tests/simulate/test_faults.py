@@ -1,12 +1,14 @@
 """Devices that break, lag, fail or lie, and runs that stop early or are cut off."""
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from reference import assert_same, fedavg, flat, fleet, mlp
 
 import tierfed
 from tierfed.core.events import RoundEnded
+from tierfed.data.factories import FACTORIES, machine_log
 from tierfed.simulate import training
 
 LOCAL = {"batch_size": 8, "lr": 0.1}
@@ -105,6 +107,12 @@ def test_a_robust_rule_withstands_liars_and_isolates_them(rule):
     assert len(isolated) == 2
     assert accuracy(liar_share=0.2, robust=rule, trust=isolated[0])[1] == isolated[1:]
     assert accuracy(robust=rule)[1] == []
+
+
+def test_an_honest_device_is_not_isolated_as_training_settles():
+    logs = [machine_log(factory, 2500, np.random.default_rng(1)) for factory in FACTORIES.values()]
+    options = {"label": "failure", "devices": 10, "robust": "norm", "rounds": 600, "local_epochs": 1}
+    assert tierfed.train(pl.concat(logs), **options).summary["isolated"] == []
 
 
 def test_under_masks_the_rule_compares_groups():

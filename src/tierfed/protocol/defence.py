@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tierfed.core.arrays import Array, Ids
+from tierfed.core.arrays import Array, Flags, Ids
 from tierfed.core.errors import InputError, nearest
 from tierfed.core.job import Job
 from tierfed.core.sums import Partial
@@ -23,6 +23,7 @@ class Defence:
                 raise InputError(f"There is no device {name!r} to trust.{nearest(name, names)}")
         self.isolation, self._trusted = Isolation(len(names)), [names.index(name) for name in job.trust]
         self.isolation.trust(self._trusted)
+        self._usual = np.zeros(len(names))  # For each device, the largest median norm in any of its rounds.
 
     def require(self, parts: int) -> None:
         """`parts` is how many devices, or masked groups, a full round compares."""
@@ -32,7 +33,11 @@ class Defence:
                 f"{parts}. Add devices to the round, make groups smaller, or use the norm rule with a norm_bound."
             )
 
+    def state(self) -> dict[str, Array]:
+        return self.isolation.state() | {"usual": self._usual.copy()}
+
     def restore(self, state: Mapping[str, Array]) -> None:
+        self._usual[:] = state["usual"]
         self.isolation.restore(state)
         self.isolation.trust(self._trusted)
 
@@ -53,5 +58,17 @@ class Defence:
         models = [replace(part, total=part.total[:length]) for part in parts]
         combined = combine(models, self._rule, liars=self._job.robust_share, bound=self._job.norm_bound)
         rest = np.median([part.total[length:] / part.weight for part in parts], axis=0)
-        isolated = self.isolation.observe(models, outliers(models))
+        isolated = self.isolation.observe(models, outliers(models) & self._large(models))
         return replace(combined, total=np.append(combined.total, rest * combined.weight)), isolated.tolist()
+
+    def _large(self, parts: list[Partial]) -> Flags:
+        """Which parts are larger than a typical update has ever been.
+
+        Near the end of training most updates shrink to almost nothing, and an honest device with a few hard
+        rows stands out round after round. So small an update is no ground for isolation; the rule still sees it.
+        """
+        norms = np.array([np.linalg.norm(part.total) / part.weight for part in parts])
+        devices = np.concatenate([part.devices for part in parts])
+        self._usual[devices] = np.maximum(self._usual[devices], np.median(norms))
+        large: Flags = ~(norms <= self._usual[devices].max())
+        return large

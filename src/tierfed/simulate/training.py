@@ -198,7 +198,7 @@ class _Run:
         defence = self._parts.defence
         return self._trainer.state | {
             "best": self._best,
-            "isolation": defence.isolation.state() if defence else {},
+            "isolation": defence.state() if defence else {},
         }
 
     def _checkpoint(self) -> None:

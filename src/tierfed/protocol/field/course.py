@@ -277,5 +277,5 @@ class Conductor:
                 {key: np.pad(old, (0, len(names) - len(old))) for key, old in arrays.isolation.items()}
             )
         combined, facts.isolated = defence.combine(parts, layout.model)
-        arrays.isolation, course.isolated = defence.isolation.state(), defence.isolated_names
+        arrays.isolation, course.isolated = defence.state(), defence.isolated_names
         return combined
