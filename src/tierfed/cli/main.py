@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tierfed.cli import federation, jobs
+from tierfed.cli import collect, federation, jobs, place
 from tierfed.cli.audit import audit
 from tierfed.cli.flags import flags_of
 from tierfed.cli.output import JSON, MODEL, fresh_folder, reporting
@@ -148,7 +148,7 @@ def budget(data: str, as_json: bool, **options: Any) -> None:
         show(look_up(data, **options), terminal.budget)
 
 
-for command in (audit, *federation.COMMANDS, *jobs.COMMANDS):
+for command in (audit, *federation.COMMANDS, *jobs.COMMANDS, *collect.COMMANDS, *place.COMMANDS):
     cli.add_command(command)
 
 

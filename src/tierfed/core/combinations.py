@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tierfed.core.errors import InputError
 from tierfed.core.job import SIMULATED, Job
+from tierfed.core.split_options import SPLIT_METHODS
 
 
 @dataclass(frozen=True)
@@ -93,10 +94,8 @@ REFUSALS = (
         "Raise min_group above colluders",
     ),
     Refusal(
-        "pooled, alone, fedbuff or personalize_epochs over a network",
-        lambda job: (
-            job.networked and (not job.federated or job.method == "fedbuff" or job.personalize_epochs)
-        ),
+        "pooled, alone or fedbuff over a network",
+        lambda job: job.networked and (not job.federated or job.method == "fedbuff"),
         "they run only in one process",
         "Use the local engine",
     ),
@@ -106,6 +105,18 @@ REFUSALS = (
             job.networked and (job.executor == "cohort" or any(getattr(job, name) for name in SIMULATED))
         ),
         "they are for simulated devices",
+        "Use the local engine",
+    ),
+    Refusal(
+        "ray_address without the ray engine",
+        lambda job: job.ray_address and job.engine != "ray",
+        "no other engine joins a cluster",
+        "Set engine to ray",
+    ),
+    Refusal(
+        "alone or a split method on ray",
+        lambda job: job.engine == "ray" and job.method in ("alone", *SPLIT_METHODS),
+        "its workers train whole copies of one shared model",
         "Use the local engine",
     ),
     Refusal(

@@ -14,9 +14,21 @@ from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, fi
 
 from tierfed.core.data_options import DataOptions, Names, Options
 from tierfed.core.errors import InputError, nearest
+from tierfed.core.split_options import SPLIT_METHODS, SplitOptions
+from tierfed.core.watch_options import WatchOptions
 
 MODELS = ("auto", "linear", "mlp", "cnn", "cnn1d")
-METHODS = ("fedavg", "fedprox", "fedadam", "fedyogi", "scaffold", "fedbuff", "pooled", "alone")
+METHODS = (
+    "fedavg",
+    "fedprox",
+    "fedadam",
+    "fedyogi",
+    "scaffold",
+    "fedbuff",
+    *SPLIT_METHODS,
+    "pooled",
+    "alone",
+)
 FORMAT = 1
 MOST_MASKED = 32  # A device's work grows with its masking group, so none is larger than this.
 SIMULATED = ("drop_rate", "slow_share", "liar_share", "churn")
@@ -37,7 +49,7 @@ def _option(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
 
 
-class Job(DataOptions):
+class Job(WatchOptions, SplitOptions, DataOptions):
     data: Locations = _option((), "Files or folders: one for each device, or one to split.")
     test: Location | None = _option(None, "Test data, in place of held-out rows.")
     out: Location | None = _option(None, "The run's folder. An existing run is never overwritten.")
@@ -111,9 +123,10 @@ class Job(DataOptions):
         0, "Simulate: the share of devices that join late, leave early or move.", ge=0, le=1
     )
 
-    engine: Literal["local", "processes", "field"] = _option(
+    engine: Literal["local", "processes", "ray", "field"] = _option(
         "local", "processes is a real federation on loopback; field is what submit uses."
     )
+    ray_address: str | None = _option(None, "ray: the cluster to join, in place of starting a local one.")
     executor: Literal["auto", "eager", "cohort"] = _option("auto", "One device at a time, or all at once.")
     accelerator: Literal["auto", "cpu", "cuda"] = _option("auto", "auto is CUDA when present.")
 
@@ -132,7 +145,7 @@ class Job(DataOptions):
 
     @property
     def networked(self) -> bool:
-        return self.engine != "local"
+        return self.engine in ("processes", "field")
 
     @property
     def protection(self) -> str:

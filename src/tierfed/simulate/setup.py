@@ -99,6 +99,10 @@ def set_up(job: Job, given: Given, earlier: Settled | None, stack: ExitStack) ->
     executor = choose_executor(
         setting, earlier.executor if earlier else job.executor, private=guard is not None
     )
+    if job.engine == "ray":
+        from tierfed.simulate.cluster import spread
+
+        executor = stack.enter_context(spread(job, setting, executor))
     trainer = _trainer(setting, method, executor, channel, defence)
 
     predictor, rows = TorchPredictor(network, setting.objective), np.resize(shards.rows[:2], 2)

@@ -1,0 +1,5 @@
+"""Commands for task placement."""
+
+import click
+
+COMMANDS: list[click.Command] = []
