@@ -13,12 +13,17 @@ from tierfed.core.events import Listener, Notice
 from tierfed.core.job import read_toml, validated
 from tierfed.core.policy import Policy
 from tierfed.core.runs import RunFolder
+from tierfed.core.watch_options import WATCHING
 from tierfed.report.progress import log_notices
 
 if TYPE_CHECKING:
     from tierfed.deploy.jobs.operating import Jobs
 
 Location = str | os.PathLike[str]
+_WATCHED_ELSEWHERE = (
+    "A submitted job is watched with `tierfed live`, and its fetched run goes to TensorBoard or MLflow with "
+    "`tierfed track`."
+)
 
 
 class Federation:
@@ -57,6 +62,8 @@ class Federation:
         job, sample, given = job_of(sample, options | {"engine": "field"})
         if "test" in given or job.test or job.out:
             raise InputError("A submitted job takes no test or out. Fetch its run, and then use evaluate.")
+        if any(getattr(job, name) for name in WATCHING):
+            on_event(Notice(_WATCHED_ELSEWHERE))
         with self._jobs() as jobs:
             jobs.all()  # Finds out now, before the model is exported, whether the cloud is there.
             offer, blobs, notices = declare(job, sample, schema, given.get("model"), loss)

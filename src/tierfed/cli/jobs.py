@@ -10,6 +10,7 @@ from tierfed.cli.output import JSON, MODEL, fresh_folder, reporting
 from tierfed.core.data_options import ReadOptions
 from tierfed.core.job import SIMULATED, Job
 from tierfed.core.policy import Policy
+from tierfed.core.watch_options import WATCHING
 from tierfed.report.wording import printable
 
 _OUT = click.option("--out", metavar="DIR", help="The run's folder: a new one in runs/.")
@@ -23,6 +24,7 @@ _LOCAL_ONLY = (
     "accelerator",
     "budget",
     "buffer_size",
+    *WATCHING,
 )
 
 

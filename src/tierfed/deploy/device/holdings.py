@@ -1,6 +1,6 @@
 """A device's own data, read through a job's schema."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -24,20 +24,26 @@ class Holdings(Protocol):
     def identity(self) -> str:
         """What the privacy ledger knows them by."""
 
+    def steady(self) -> "Holdings":
+        """The same rows, split so that each keeps its role however many others come and go."""
+
 
 @dataclass(frozen=True)
 class OwnData:
     source: Any
     reading: ReadOptions  # How this site's file is written, which the job cannot know.
+    by_lot: bool = False
 
     def load(self, job: Job, schema: Schema) -> Loaded:
         local = {"devices": 1, "partition": "iid"} | self.reading.model_dump(exclude_unset=True)
-        return load_apart(
-            self.source, job.model_copy(update=local), private=job.unit is not None, schema=schema
-        )
+        alone = self.by_lot or job.unit is not None  # Private reading draws each row's role on its own.
+        return load_apart(self.source, job.model_copy(update=local), private=alone, schema=schema)
 
     def identity(self) -> str:
         return identity_apart(self.source, self.reading)
+
+    def steady(self) -> "OwnData":
+        return replace(self, by_lot=True)
 
 
 @dataclass(frozen=True)
@@ -62,3 +68,6 @@ class DealtShard:
 
     def identity(self) -> str:
         return str(restore(self.path)[1]["identity"])
+
+    def steady(self) -> "DealtShard":
+        return self

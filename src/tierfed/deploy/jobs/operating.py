@@ -41,7 +41,7 @@ class Jobs:
     def submit(self, offer: Offer, blobs: dict[str, Buffer]) -> None:
         for name, data in blobs.items():
             Transfer([data]).send(self._request, f"/v1/jobs/{offer.id}/blobs/{name}")
-        text, me = offer.model_dump_json(), self.operator
+        text, me = offer.model_dump_json(exclude_defaults=True), self.operator
         signed = SignedOffer(
             offer=text, credential=me.credential, signature=me.sign(OFFER_PURPOSE, text.encode())
         )
