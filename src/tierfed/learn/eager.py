@@ -110,7 +110,7 @@ class Worker:
                 loss = setting.objective.of_batch(self._module(x), y, shift)
                 loss.backward()
             self._loss += loss.detach()
-            yield [_taken(parameter).to(network.dtype) for parameter in self._parameters]
+            yield [taken_gradient(parameter).to(network.dtype) for parameter in self._parameters]
 
     def _private_gradients(self, device: int, private: PrivateSteps) -> Iterator[list[Tensor]]:
         network, shards = self._network, self._setting.shards
@@ -133,7 +133,7 @@ class Worker:
         return stack
 
 
-def _taken(parameter: nn.Parameter) -> Tensor:
+def taken_gradient(parameter: Tensor) -> Tensor:
     gradient, parameter.grad = parameter.grad, None
     return torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
 

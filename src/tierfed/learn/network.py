@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from tierfed.core.arrays import Array, Floats
+from tierfed.core.arrays import Array, Floats, Ids
 from tierfed.core.errors import InputError
 
 
@@ -99,6 +99,25 @@ class Network:
             if _is_frozen(layer):
                 layer.eval()
         return module
+
+    def part(self, whole: nn.Module, part: nn.Module) -> tuple["Network", Ids]:
+        """The network of `part`, which shares tensors with the replica `whole`, and its places in this vector."""
+        names = {id(t): name for name, t in (*part.named_parameters(), *part.named_buffers())}
+        own, places = copy.copy(self), [np.zeros(0, np.int64)]
+        own.module, own.parameters, own.buffers, own.size, own._origins = part, [], [], 0, {}
+        for slots, kept, find in (
+            (self.parameters, own.parameters, whole.get_parameter),
+            (self.buffers, own.buffers, whole.get_buffer),
+        ):
+            for slot in slots:
+                if name := names.get(id(find(slot.name))):
+                    kept.append(Slot(name, slot.shape, slice(own.size, own.size + slot.shape.numel())))
+                    places.append(np.arange(slot.span.start, slot.span.stop))
+                    own.size += slot.shape.numel()
+                    if slot.name in self._origins:
+                        own._origins[name] = self._origins[slot.name]
+        own.trainable = sum(slot.shape.numel() for slot in own.parameters)
+        return own, np.concatenate(places)
 
     def _tensors(self, module: nn.Module) -> list[tuple[Slot, Tensor]]:
         # Looked up afresh, since a forward pass may replace a buffer.

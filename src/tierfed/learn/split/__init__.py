@@ -1,0 +1,1 @@
+"""Split learning: a model cut into parts that different machines train."""
