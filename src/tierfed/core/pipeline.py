@@ -11,7 +11,6 @@ from tierfed.core.batches import plan_batches
 from tierfed.core.compression import from_int8, int8_size, to_int8
 from tierfed.core.seeds import Keys, derive
 
-
 Kind = Literal["learn", "forward", "backward"]
 Reply = tuple[Floats, float]  # Values for the cut, and the loss if the edge worked one out.
 

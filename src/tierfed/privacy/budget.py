@@ -20,6 +20,7 @@ class Question(Enum):
     SCALING = 0.05
     THRESHOLD = 0.03
     SCORES = 0.08
+    COMPARISON = 0.1
 
 
 @dataclass(frozen=True)

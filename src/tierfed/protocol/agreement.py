@@ -10,7 +10,8 @@ from tierfed.core import combinations
 from tierfed.core.arrays import Floats, Ids
 from tierfed.core.defaults import Census, settle
 from tierfed.core.job import Job
-from tierfed.core.metrics import Classes, Numbers
+from tierfed.core.marking import Rule
+from tierfed.core.metrics import Classes
 from tierfed.core.skew import logit_shifts
 from tierfed.core.work import Recipe
 from tierfed.data.fleet import Shards
@@ -42,6 +43,7 @@ class Terms:
     asks_scores: bool
     delta_given: bool
     whole_noise: float | None  # `Budget.whole`.
+    compares: bool = False  # The new model is scored against the one in use.
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,13 @@ class Agreement:
             )
         combinations.check(job)
         tunes = len(counts) == 2 and schema.kind != "tensor" and bool(counts.min() < RARE * counts.sum())
+        tunes |= schema.task == "anomaly"
         if not job.unit:
             return cls(job, counts, tunes, None)
         assert job.rounds and job.edge_rounds
         questions = [Question.SCALING] * terms.scaling_questions + [Question.CENSUS]
         questions += [Question.THRESHOLD] * tunes + [Question.SCORES] * terms.asks_scores
+        questions += [Question.COMPARISON] * terms.compares
         # A server chooses the cohort, so being left out of one is no secret, and earns no amplification.
         uploads = most_invitations(job.rounds, devices, job.devices_per_round) * job.edge_rounds
         budget = Budget.of(job, terms.whole_noise).with_training(
@@ -91,7 +95,7 @@ class Agreement:
         np.add.at(own, (np.repeat(np.arange(len(shards)), shards.sizes), shards.y[shards.rows]), 1)
         return logit_shifts(own, self.counts)
 
-    def with_rare_class(self, rule: Classes | Numbers | None) -> Classes | Numbers | None:
+    def with_rare_class(self, rule: Rule) -> Rule:
         if isinstance(rule, Classes) and len(self.counts) == 2:
             return replace(rule, rare=int(self.counts[1] <= self.counts[0]))
         return rule

@@ -108,7 +108,9 @@ def set_up(job: Job, given: Given, earlier: Settled | None, stack: ExitStack) ->
     predictor, rows = TorchPredictor(network, setting.objective), np.resize(shards.rows[:2], 2)
     rule = agreed.with_rare_class(predictor.rule(schema, shards.x[rows], shards.y[rows]))
     examiner = Examiner(job, fleet, channel, predictor, rule)
-    tunes = agreed.tunes_threshold and isinstance(rule, Classes) and rule.count == 2
+    tunes = agreed.tunes_threshold and (
+        schema.task == "anomaly" or (isinstance(rule, Classes) and rule.count == 2)
+    )
     settled = Settled(
         job.to_toml(),
         schema.model_dump_json(),
