@@ -12,6 +12,7 @@ from tierfed.core.errors import InputError
 from tierfed.deploy.members.registry import DATABASE, MEMBERS, ROOT_KEY, TABLES, Registry
 from tierfed.deploy.net.listening import LOOPBACK
 from tierfed.deploy.net.store import Store, upsert
+from tierfed.deploy.storage.sqlite import Sqlite
 from tierfed.deploy.trust.files import own_key, write_json
 from tierfed.deploy.trust.keyring import IDENTITY, KEY, Keyring
 from tierfed.protocol.clusters import https
@@ -31,7 +32,7 @@ def cloud_folder(federation: str | os.PathLike[str]) -> Path:
 @contextlib.contextmanager
 def registry_at(folder: Path) -> Iterator[tuple[Registry, Store]]:
     """The cloud's registry, opened by another process on the cloud's machine."""
-    with contextlib.closing(Store(folder / DATABASE, [TABLES])) as store:
+    with contextlib.closing(Store(Sqlite(folder / DATABASE), [TABLES])) as store:
         yield Registry(folder, store), store
 
 

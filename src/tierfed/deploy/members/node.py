@@ -10,6 +10,7 @@ from tierfed.deploy.net.errors import Revoked, Unavailable
 from tierfed.deploy.net.limits import Buckets
 from tierfed.deploy.net.routes import Caller
 from tierfed.deploy.net.store import Store
+from tierfed.deploy.storage.folder import Folder
 from tierfed.deploy.trust.keyring import Keyring
 
 T = TypeVar("T")
@@ -21,6 +22,7 @@ class Node:
         self.id, self.name, self.folder = keyring.id, keyring.name, keyring.folder
         self.identity, self.root = keyring.key, keyring.root
         self.log = Audit(store)
+        self.vault = Folder(keyring.folder / ("jobs" if type(self).__name__ == "Cloud" else "work"))
         self._kept: dict[Any, Any] = {}
         self._refusals = Buckets(rate=1, burst=50)
 

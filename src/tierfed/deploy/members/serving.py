@@ -23,6 +23,7 @@ from tierfed.deploy.net.listening import LOOPBACK, address_of, listen
 from tierfed.deploy.net.routes import Extension
 from tierfed.deploy.net.server import Server
 from tierfed.deploy.net.store import Store
+from tierfed.deploy.storage.sqlite import Sqlite
 from tierfed.deploy.trust.files import read_json, write_json
 from tierfed.deploy.trust.keyring import IDENTITY, Keyring
 from tierfed.protocol.clusters import Position, https, rough
@@ -62,7 +63,9 @@ def _server(
     cleanup: contextlib.ExitStack,
 ) -> Server:
     def store(name: str, extensions: Sequence[Extension[Cloud] | Extension[Edge]]) -> Store:
-        return cleanup.enter_context(contextlib.closing(Store(keyring.folder / name, extensions)))
+        return cleanup.enter_context(
+            contextlib.closing(Store(Sqlite(keyring.folder / name), extensions, alone=True))
+        )
 
     replays, cloud = Replays(), None
     app = App(Gate(keyring, replays))

@@ -36,7 +36,7 @@ def check_role(route: Route, caller: Caller) -> None:
 
 class Gate:
     def __init__(self, keyring: Keyring, replays: Replays) -> None:
-        self._id, self.replays = keyring.id, replays
+        self._id, self.keyring, self.replays = keyring.id, keyring, replays
         self._credential = lru_cache(maxsize=20_000)(partial(Credential.verified, root=keyring.root))
         # Members are counted by key, so those behind one address do not share a limit.
         self._members = Buckets(rate=1000, burst=2000)

@@ -1,0 +1,1 @@
+"""Where a server keeps its state: SQLite or PostgreSQL, and a folder or S3."""

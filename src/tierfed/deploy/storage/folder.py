@@ -1,0 +1,127 @@
+"""Blobs as files, in a folder for each job. An unfinished upload is `NAME.part`."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from tierfed.deploy.net.routes import PIECE
+from tierfed.deploy.storage.blobs import Blobs, Item, Vault, checked, is_name, missing
+from tierfed.deploy.trust.files import flush_folder
+from tierfed.privacy.wire import Buffer
+
+_MAPPED: WeakValueDictionary[tuple[str, int], mmap.mmap] = WeakValueDictionary()  # Readers share a mapping.
+
+
+class FolderBlobs(Blobs):
+    def __init__(self, root: Path, job: str) -> None:
+        self.folder = root / checked(job)
+
+    def path(self, name: str, suffix: str = "") -> Path:
+        return self.folder / (checked(name) + suffix)
+
+    def _make_folder(self) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def size(self, name: str) -> int:
+        try:
+            return self.path(name).stat().st_size
+        except FileNotFoundError:
+            raise missing(name) from None
+
+    def read(self, name: str) -> Buffer:
+        try:
+            with self.path(name).open("rb") as file:
+                if (about := os.fstat(file.fileno())).st_size <= 2**20:
+                    return file.read()
+                if (mapped := _MAPPED.get(key := (file.name, about.st_ino))) is None:
+                    mapped = _MAPPED[key] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                return memoryview(mapped)
+        except FileNotFoundError:
+            raise missing(name) from None
+
+    def piece(self, name: str, offset: int) -> Buffer:
+        return self.read(name)[offset : offset + PIECE]
+
+    def write(self, name: str, *parts: Buffer, replace: bool = True) -> str:
+        self._make_folder()
+        scratch = self.path(name, f".{os.urandom(6).hex()}")  # Its own, as two processes may write one name.
+        try:
+            with scratch.open("wb") as file:
+                file.writelines(parts)
+                file.flush()
+                os.fsync(file.fileno())
+            if replace:
+                scratch.replace(self.path(name))
+            else:
+                with contextlib.suppress(FileExistsError):
+                    self.path(name).hardlink_to(scratch)
+        except FileNotFoundError:
+            raise missing(name) from None  # Another process has tidied the job meanwhile.
+        finally:
+            scratch.unlink(missing_ok=True)
+        flush_folder(self.folder)
+        return name
+
+    def append(self, name: str, offset: int, parts: Iterable[Buffer]) -> int:
+        self._make_folder()
+        with os.fdopen(os.open(self.path(name, ".part"), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            if offset <= (size := file.seek(0, os.SEEK_END)):
+                if offset < size:
+                    file.truncate(file.seek(offset))
+                file.writelines(parts)
+            return file.tell()
+
+    def received(self, name: str) -> int | None:
+        try:
+            return self.path(name, ".part").stat().st_size
+        except FileNotFoundError:
+            return None
+
+    def seal(self, name: str, size: int | None = None, *, to: str | None = None) -> str:
+        with contextlib.suppress(FileNotFoundError):
+            with (part := self.path(name, ".part")).open("rb+") as file:
+                whole = size in (None, file.seek(0, os.SEEK_END))
+                os.fsync(file.fileno())
+            if whole:
+                part.replace(self.path(to or name))
+                flush_folder(self.folder)
+                return to or name
+        return self._sealed_already(to or name, size)
+
+    def copy(self, name: str, source: Blobs) -> None:
+        if isinstance(source, FolderBlobs):
+            self._make_folder()
+            with contextlib.suppress(OSError):  # It is there already, or the file system has no links.
+                return self.path(name).hardlink_to(source.path(name))
+        return super().copy(name, source)
+
+    def items(self) -> list[Item]:
+        found = []
+        for path in self.folder.glob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                found.append(Item(path.name, path.stat().st_mtime))
+        return found
+
+    def discard(self, keys: list[str]) -> None:
+        for key in keys:
+            with contextlib.suppress(OSError):
+                (self.folder / key).unlink()
+
+
+class Folder(Vault):
+    def __init__(self, root: Path) -> None:
+        self.name, self._root = str(root), root
+
+    def blobs(self, job: str) -> FolderBlobs:
+        return FolderBlobs(self._root, job)
+
+    def jobs(self) -> Iterator[str]:
+        return (path.name for path in self._root.glob("*") if is_name(path.name))
+
+    def drop(self, job: str) -> None:
+        super().drop(job)
+        with contextlib.suppress(OSError):
+            self.blobs(job).folder.rmdir()
