@@ -17,6 +17,7 @@ from tierfed.learn.answers import Answers
 from tierfed.learn.saved import Card, SavedModel
 from tierfed.learn.sources import as_source, as_unlabelled_source
 from tierfed.learn.step import Loss
+from tierfed.protocol.summary import each_class
 
 if TYPE_CHECKING:
     import polars
@@ -39,15 +40,16 @@ class Model:
         return Answers(self.module, self.schema, self.card, self.loss)
 
     def _batches(self, data: Any, options: dict[str, Any], *, labelled: bool) -> Iterator[Batch]:
-        source = as_source(data) if labelled else as_unlabelled_source(data)
+        source = as_source(data) if labelled and self.schema.task != "anomaly" else as_unlabelled_source(data)
         if source is None:
             raise InputError("The Dataset is empty. Give one with rows.")
         return batches(source, self.schema, validated(ReadOptions, options), labelled=labelled)
 
     def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:
-        """`{"metrics": ..., "baseline": ..., "rows": ...}` on labelled data."""
+        """`{"metrics": ..., "baseline": ..., "rows": ...}` on labelled data, and `by_class` for many classes."""
         scores = self._answers.score(self._batches(data, options, labelled=True))
-        return {"metrics": scores.metrics, "baseline": scores.baseline, "rows": scores.details.get("rows")}
+        found = {"metrics": scores.metrics, "baseline": scores.baseline, "rows": scores.details.get("rows")}
+        return found | each_class(self.schema, scores)
 
     def _columns(self, data: Any, options: dict[str, Any]) -> Iterator[dict[str, Array]]:
         return self._answers.columns(self._batches(data, options, labelled=False))

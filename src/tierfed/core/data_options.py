@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
@@ -45,6 +46,26 @@ class Partition(NamedTuple):
         )
 
 
+SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86_400.0}
+
+
+class Span(NamedTuple):
+    """A `window` or `stride`: a count of readings, or a time."""
+
+    amount: float
+    unit: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Span":
+        found = re.fullmatch(r"([0-9]{0,12}\.?[0-9]{1,12}) ?([a-z]*)", text.strip().lower())
+        if found and (amount := float(found[1])) and (found[2] in SECONDS if found[2] else amount % 1 == 0):
+            return cls(amount, found[2])
+        raise ValueError("give a whole number of readings, or a time such as 500ms, 2s, 10min, 1h or 7d")
+
+    def readings(self, rate: float) -> int:
+        return max(round(self.amount * (SECONDS[self.unit] * rate if self.unit else 1)), 1)
+
+
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -86,14 +107,61 @@ class ReadOptions(Options):
         return text
 
 
-class DataOptions(ReadOptions):
+class SignalOptions(Options):
+    """How readings over time become windows."""
+
+    time_column: str | None = Field(
+        None, description="Read a table as signals, with this column as the time."
+    )
+    subject_column: str | None = Field(
+        None, description="Signals: the column that names a person or machine."
+    )
+    window: str | None = Field(
+        None, description="Signals: readings in a window, or a time such as 2s: 64, or 1s around a beat."
+    )
+    stride: str | None = Field(None, description="Signals: the step between windows: a quarter of one.")
+    sample_rate: float | None = Field(
+        None, ge=1e-9, le=1e9, description="Signals: readings a second to resample to: found from the data."
+    )
+    channels: Names | None = Field(None, description="Signals: the columns or leads to use: all.")
+    holdout_by: Literal["time", "subject"] | None = Field(
+        None, description="Signals: hold out each subject's latest windows (time), or whole subjects."
+    )
+    test_subjects: Names | None = Field(
+        None, description="Signals: the subjects or records that are test data."
+    )
+    annotator: str | None = Field(
+        None, pattern=r"^\w{1,32}$", description="WFDB: the suffix of the annotation files: atr."
+    )
+    beat_classes: Literal["aami", "symbols"] | None = Field(
+        None, description="WFDB: the five AAMI classes (aami), or a class for each beat symbol."
+    )
+
+    @field_validator("window", "stride")
+    @classmethod
+    def _known_span(cls, text: str | None) -> str | None:
+        if text is not None:
+            Span.parse(text)
+        return text
+
+    @property
+    def windowed(self) -> bool:
+        return any(getattr(self, name) is not None for name in SignalOptions.model_fields)
+
+
+class DataOptions(SignalOptions, ReadOptions):
     label: str | None = Field(None, description="The column to predict.")
     ignore: Names = Field((), description="Columns, or image class folders, to leave out; comma-separated.")
     categories: Names = Field((), description="Columns to read as categories although they hold numbers.")
     image_size: int | None = Field(
         None, ge=4, le=1024, description="Side to resize images to: their own size up to 96, else 64."
     )
-    task: Literal["auto", "classify", "regress"] = Field("auto", description="What kind of label it is.")
+    task: Literal["auto", "classify", "regress", "anomaly"] = Field(
+        "auto", description="What kind of label it is. anomaly needs none."
+    )
+    false_alarms: float | None = Field(
+        None, ge=1e-6, le=0.25, description="anomaly: the share of normal rows that may raise an alarm: 0.01."
+    )
     negative: Names = Field((), description='Label values that mean "no"; all others become "yes".')
     holdout: float | None = Field(
         None,

@@ -9,6 +9,7 @@ from tierfed.core.job import Job
 _VALIDATION = 0.1
 _VALIDATED_ROWS = (100, 100_000)  # Fewer leave too few to judge by. More get too few epochs to overfit.
 _TABLE_ROUNDS = 100
+_ANOMALY_ROUNDS = _SIGNAL_ROUNDS = 50
 _IMAGE_ROUNDS, _IMAGE_TURNS = 20, 30
 _PRIVATE_STEPS, _PRIVATE_RATE = 160, 1 / 16
 # How much privacy noise a weight may gather over a whole run. A table's model has few weights, so it bears more.
@@ -52,6 +53,10 @@ def settle(job: Job, census: Census, *, own_loss: bool = False) -> Job:
         job = _for_private_records(job, census)
     elif job.unit == "device":
         job = _for_private_devices(job, census)
+    elif job.task == "anomaly":
+        job = _for_anomalies(job, census)
+    elif census.kind == "signal":
+        job = _for_signals(job, census)
     elif census.kind == "tensor" and ":" in job.model:
         job = job.filled(rounds=20, local_epochs=1.0, batch_size=32)
     else:
@@ -95,6 +100,8 @@ def _model(job: Job, census: Census) -> str:
     if job.model != "auto":
         return job.model
     shape = census.input_shape
+    if census.kind == "signal":
+        return "cnn1d"
     if len(shape) == 3 or (len(shape) == 2 and min(shape) >= 16):
         return "cnn"
     if len(shape) == 2:
@@ -140,6 +147,32 @@ def _for_rows(job: Job, census: Census) -> Job:
     job = job.filled(momentum=0.9, weight_decay=_short(min(0.5 / seen, 0.005)))
     # The largest stable step shrinks with the width of the last layer's input, which only mlp keeps fixed.
     rate = {"linear": min(0.5 / width, 0.03), "cnn1d": min(0.5 / width, 0.02)}.get(job.model, 0.1)
+    return job.filled(lr=_short(rate * _step_factor(job, census)))
+
+
+def _for_anomalies(job: Job, census: Census) -> Job:
+    assert census.rows
+    rows, width = census.rows, math.prod(census.input_shape)
+    job = _spread_out(job, census, _ANOMALY_ROUNDS, _clamp(1e8 / (width + 100) / rows, 3, 100))
+    job = job.filled(batch_size=2 ** round(math.log2(_clamp(rows / census.devices / 40, 16, 512))))
+    if _VALIDATED_ROWS[0] <= rows <= _VALIDATED_ROWS[1]:  # The threshold comes from these.
+        job = job.filled(validation=_VALIDATION if rows > 5000 else 2 * _VALIDATION)
+    # The size of the gradient falls with the width of a row and with the error, which only Adam makes up for.
+    return job.filled(lr=0.05 if job.optimizer == "sgd" else 0.001 if ":" in job.model else 0.003)
+
+
+def _for_signals(job: Job, census: Census) -> Job:
+    assert census.rows
+    rows, width = census.rows, math.prod(census.input_shape)
+    job = _spread_out(job, census, _SIGNAL_ROUNDS, _clamp(1.2e8 / (width + 100) / rows, 3, 50))
+    job = job.filled(batch_size=2 ** round(math.log2(_clamp(rows / census.devices / 40, 16, 256))))
+    if ":" in job.model:
+        return job
+    job = job.filled(optimizer="sgd")
+    if job.optimizer == "adam":
+        return job.filled(lr=0.003)
+    job = _with_server_momentum(job, 0.5).filled(momentum=0.9, weight_decay=0.001)
+    rate = min(0.5 / width, 0.03) if job.model == "linear" else 0.02
     return job.filled(lr=_short(rate * _step_factor(job, census)))
 
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tierfed.core.anomalies import Anomalies
 from tierfed.core.arrays import Array, Floats
 from tierfed.core.metrics import Classes, Numbers, Scores, as_logits
 
-Rule = Classes | Numbers | None  # None where only the loss makes sense.
+Rule = Classes | Numbers | Anomalies | None  # None where only the loss makes sense.
 _BINS = {"classes": 2048, "numbers": 240}
 _PRIVATE_BINS = {"classes": 24, "numbers": 60}  # Every bin gets noise, so there must be few.
 _PRIVATE_BOUND = 3.0  # In standard deviations of the label.
@@ -29,6 +30,9 @@ class Marking:
     with_loss: bool = True  # A loss has no bound, so it is never released under differential privacy.
 
     def tally(self, outputs: Floats | None, y: Array, loss: float, rows: int) -> Floats:
+        if isinstance(self.rule, Anomalies) and outputs is not None:
+            normal = outputs.ravel()[y == 0].astype(np.float64)  # An anomaly is meant to be rebuilt badly.
+            loss, rows = float(normal @ normal), len(normal)
         # A batch with no finite loss is left out of the mean, as such a device is left out of a round.
         sums = [loss, rows] if self.with_loss and abs(loss) < _LARGEST_LOSS else [0, 0]
         if self.rule is None or outputs is None:

@@ -10,7 +10,7 @@ from tierfed.core.arrays import Array, Floats, Ids
 
 # Past this many classes a confusion matrix is unreadable, and too long to send.
 MOST_CONFUSED = 64
-_DROWNED = 5  # With fewer rows than this many times the privacy noise, scores would be noise alone.
+DROWNED = 5  # With fewer rows than this many times the privacy noise, scores would be noise alone.
 
 
 def probabilities(logits: Floats) -> Floats:
@@ -23,6 +23,13 @@ def as_logits(outputs: Floats) -> Floats:
     """A column for each class, also from a model that gives one logit for two classes."""
     columns = outputs[:, None] if outputs.ndim == 1 else outputs
     return columns if columns.shape[1] > 1 else np.concatenate([np.zeros_like(columns), columns], axis=1)
+
+
+def running(histograms: Floats) -> Floats:
+    """For each of two classes, its rows in the top bin, the top two, and so on."""
+    counts = histograms.reshape(2, -1)[:, ::-1]
+    # Noise cancels in a running sum, which is then made to rise. Clamping each bin would add bias.
+    return np.maximum.accumulate(np.maximum(counts.cumsum(axis=1), 0), axis=1)
 
 
 def _ratio(top: Any, bottom: Any) -> Any:
@@ -49,7 +56,7 @@ class Classes:
         return chosen
 
     @property
-    def _cuts(self) -> Floats:
+    def cuts(self) -> Floats:
         """Finest near even odds, where most decisions fall, and still apart at odds of e^70."""
         reach = 5 if self.bins > 100 else 2.5
         return np.sinh(np.linspace(-reach, reach, self.bins - 1))
@@ -70,15 +77,13 @@ class Classes:
         else:
             parts = [np.bincount(values, minlength=kinds) for values in (y[y == guess], y, guess)]
         if self._curved:
-            place = np.searchsorted(self._cuts, self._odds(logits))
+            place = np.searchsorted(self.cuts, self._odds(logits))
             parts.append(np.bincount((y == self.rare) * self.bins + place, minlength=2 * self.bins))
         return np.concatenate(parts).astype(np.float64)
 
     def _curve(self, tally: Floats, noise: float) -> tuple[Floats, Floats]:
         """Precision and recall on taking the top bin, the top two, and so on."""
-        counts = tally[-2 * self.bins :].reshape(2, -1)[:, ::-1]
-        # Noise cancels in a running sum, which is then made to rise. Clamping each bin would add bias.
-        false, true = np.maximum.accumulate(np.maximum(counts.cumsum(axis=1), 0), axis=1)
+        false, true = running(tally[-2 * self.bins :])
         return _ratio(true, true + false + noise), _ratio(true, true[-1])
 
     def best_threshold(self, tally: Floats, noise: float = 0.0) -> float:
@@ -87,7 +92,7 @@ class Classes:
             return 0.0  # The rare class is lost in the noise, and any threshold would be chance.
         precision, recall = self._curve(tally, noise)
         f1 = _ratio(2 * precision * recall, precision + recall)[-2::-1]
-        good = self._cuts[f1 >= 0.98 * f1.max()]
+        good = self.cuts[f1 >= 0.98 * f1.max()]
         return float(good[np.abs(good).argmin()])
 
     def read(self, tally: Floats, noise: float = 0.0) -> "Scores":
@@ -104,7 +109,7 @@ class Classes:
             details["confusion"] = confusion.round(2).tolist()
         else:
             right, actual, guessed = counts[: 3 * (self.count + 1)].reshape(3, -1)
-        if actual.sum() <= _DROWNED * noise:
+        if actual.sum() <= DROWNED * noise:
             return Scores({}, {}, {})
         constant = np.eye(1, len(actual), int(actual[:-1].argmax()))[0]
         metrics = self._of(right, actual, guessed)
@@ -124,6 +129,18 @@ class Classes:
         if self.count == 2:
             scores["f1"] = f1[self.rare]
         return {name: float(score) for name, score in scores.items()}
+
+
+def by_class(names: list[str], confusion: list[list[float]]) -> dict[str, dict[str, float]]:
+    """Each class's own scores, from a confusion matrix whose last row is for classes never seen."""
+    matrix = np.array(confusion)
+    right, actual, guessed = np.diag(matrix), matrix.sum(axis=1)[:-1], matrix.sum(axis=0)
+    scores = {"precision": _ratio(right, guessed), "recall": _ratio(right, actual)}
+    scores["f1"] = _ratio(2 * right, actual + guessed)
+    return {
+        name: {"rows": round(actual[at])} | {key: float(values[at]) for key, values in scores.items()}
+        for at, name in enumerate(names)
+    }
 
 
 @dataclass(frozen=True)
@@ -162,7 +179,7 @@ class Numbers:
         return np.concatenate([sums, np.bincount(np.searchsorted(self._cuts, error), minlength=self.bins)])
 
     def read(self, tally: Floats, noise: float = 0.0) -> "Scores":
-        if tally[0] <= _DROWNED * noise:
+        if tally[0] <= DROWNED * noise:
             return Scores({}, {}, {})
         mean = tally[1] / tally[0]
         square, size, squared_error, error = (

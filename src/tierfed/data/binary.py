@@ -4,6 +4,7 @@ import math
 import re
 import struct
 import zipfile
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -74,11 +75,15 @@ def _checked(name: str, x: Array, y: Array | None) -> Stored:
     return Stored(name, x, y)
 
 
-def read_npz(path: Path) -> tuple[Stored, Stored | None]:
-    """The arrays x and y, or x_train and y_train; and x_test and y_test if they are there."""
+def named_arrays(path: Path, names: Collection[str]) -> dict[str, Array]:
+    """Those of `names` that an .npz file has. It must have x or x_train."""
     with reading(path, ValueError, RuntimeError, MemoryError), zipfile.ZipFile(path) as archive:
         check_archive(path, archive)
         members = {name.lower().removesuffix(".npy"): name for name in archive.namelist()}
+        if not members.keys() & {"x", "x_train"}:
+            raise InputError(
+                f"{path} has the arrays {listing(members)}. Save it with np.savez(path, x=x, y=y)."
+            )
 
         def array(name: str) -> Array:
             with archive.open(members[name]) as file:
@@ -92,18 +97,32 @@ def read_npz(path: Path) -> tuple[Stored, Stored | None]:
                         "Save it as numbers or as strings, with .astype(float) or .astype(str)."
                     ) from error
 
-        def part(suffix: str) -> Stored | None:
-            if f"x{suffix}" not in members:
-                return None
-            y = array(f"y{suffix}") if f"y{suffix}" in members else None
-            return _checked(str(path), array(f"x{suffix}"), y)
+        return {name: array(name) for name in names if name in members}
 
-        train = part("") or part("_train")
-        if train is None:
-            raise InputError(
-                f"{path} has the arrays {listing(members)}. Save it with np.savez(path, x=x, y=y)."
-            )
-        return train, part("_test")
+
+def read_npz(path: Path) -> tuple[Stored, Stored | None]:
+    """The arrays x and y, or x_train and y_train; and x_test and y_test if they are there."""
+
+    def part(suffix: str) -> Stored | None:
+        x = named_arrays(path, [f"x{suffix}"]).get(f"x{suffix}")
+        return (
+            None
+            if x is None
+            else _checked(str(path), x, named_arrays(path, [f"y{suffix}"]).get(f"y{suffix}"))
+        )
+
+    train = part("") or part("_train")
+    assert train
+    return train, part("_test")
+
+
+def identity(path: Path) -> str:
+    """What `Stored.fingerprint` gives for an .npz file, also if it holds a signal."""
+    arrays = named_arrays(path, ("x", "y"))
+    try:
+        return _checked(str(path), arrays["x"], arrays.get("y")).fingerprint()
+    except InputError:  # Its labels do not run along its first axis.
+        return Stored(str(path), arrays["x"], None).fingerprint()
 
 
 def read_idx(path: Path) -> tuple[Stored, Stored | None] | None:

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tierfed.core.arrays import Array, Ids
+from tierfed.core.arrays import Array, Floats, Ids
 from tierfed.core.data_options import DataOptions
 from tierfed.data.fleet import Inputs
 from tierfed.data.schema import Schema
+
+if TYPE_CHECKING:
+    from tierfed.data.signals.holdout import Timeline
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,10 @@ class Request:
     needs_label: bool = True
     notices: list[str] = field(default_factory=list)
 
+    @property
+    def anomaly(self) -> bool:
+        return (self.schema or self.options).task == "anomaly"
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -30,9 +37,11 @@ class Corpus:
     y: Array | None  # None only where no label is needed.
     sizes: list[int]
     fingerprints: Callable[[], list[str]]
-    test: tuple[Inputs, Array] | None = None
+    test: tuple[Inputs, Array | None] | None = None
     groups: tuple[Ids, list[str]] | None = None  # Each row's device under by:COLUMN, and the devices' names.
     facts: Callable[[], dict[str, Any]] = dict  # What `describe` adds for this kind of data.
+    timeline: "Timeline | None" = None  # Where the rows are windows of signals.
+    lots: Callable[[int], Floats] | None = None  # Where they come from a table that grows: see `Table.lots`.
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,9 @@ def _label(corpus: Corpus, notices: list[str]) -> dict[str, Any] | None:
     if corpus.y is None:
         return None
     schema, y = corpus.schema, corpus.y[labelled(corpus.y)]
-    name = schema.label or ("class" if schema.kind == "image" else "y")
+    name = schema.label or {"image": "class", "signal": "beat"}.get(schema.kind, "y")
     label = {"name": name, "task": schema.task, "missing": corpus.y.size - y.size}
-    if not y.size or y.min() == y.max():
+    if schema.task != "anomaly" and (not y.size or y.min() == y.max()):
         notices.append("Warning: the label has fewer than two values, so there is nothing to learn.")
     if y.dtype.kind == "f":
         return label | {"range": [float(y.min()), float(y.max())] if y.size else None}

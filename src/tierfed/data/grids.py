@@ -1,7 +1,7 @@
 """Sources whose rows are arrays of one shape: images, IDX files and .npz files."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,11 @@ def read(sources: Sequence[Any], test: Any, request: Request) -> Corpus:
         parts += [each.test] if each.test else [] if test is None else [each.train]
     parts = _without(parts, options.ignore)
     sites = len(sources)
-    has_labels = request.needs_label or all(part.y is not None for part in parts)
+    has_labels = all(part.y is not None for part in parts) or (request.needs_label and not request.anomaly)
+    if request.anomaly and not options.negative and len({str(y) for p in parts for y in _distinct(p)}) < 2:
+        has_labels = has_labels and bool(given and given.negative)  # One folder's name labels nothing.
+    elif request.anomaly and not has_labels:
+        parts, has_labels = [_blank(part) if part.y is None else part for part in parts], True
     if has_labels:
         parts = [part.with_labels(notices) for part in parts]
 
@@ -81,9 +85,17 @@ def read(sources: Sequence[Any], test: Any, request: Request) -> Corpus:
         _stacked(ys[:sites]) if ys else None,
         sizes,
         lambda: [each.train.fingerprint() for each in opened],
-        test=(_stacked(xs[sites:]), _stacked(ys[sites:])) if ys[sites:] else None,
+        test=(_stacked(xs[sites:]), _stacked(ys[sites:]) if ys else None) if xs[sites:] else None,
         facts=lambda: _facts(schema, x, sum(len(part) for part in parts[sites:]), options.ignore),
     )
+
+
+def _distinct(part: Part) -> list[Any]:
+    return [] if part.y is None else list(np.unique(part.y))
+
+
+def _blank(part: Part) -> Part:
+    return replace(part, y=np.full(len(part), "")) if isinstance(part, binary.Stored) else part
 
 
 def _stacked(arrays: Sequence[Array]) -> Array:
@@ -137,7 +149,8 @@ def _encode_labels(
 ) -> tuple[Schema, Sequence[Array]]:
     values = [part.y for part in parts if part.y is not None]
     task = request.schema.task if request.schema else request.options.task
-    if not request.schema and schema.kind == "array" and all(y.dtype.kind in "biuf" for y in values):
+    numeric = schema.kind == "array" and all(y.dtype.kind in "biuf" for y in values)
+    if numeric and not (request.schema or request.anomaly):
         task = choose_task([_amounts(part) for part in parts[:sites]], request.options, request.notices)
     if task == "regress":
         return schema.model_copy(update={"task": task}), [_amounts(part) for part in parts]
@@ -167,6 +180,8 @@ def batches(source: Any, schema: Schema, *, labelled: bool) -> Iterator[Batch]:
     """Batches of a source's test set, if it has one. Every image of a folder gets a prediction, though."""
     opened = _open(source, [], split=labelled)
     part = opened.test or opened.train
+    if schema.task == "anomaly":
+        labelled = labelled and part.y is not None and bool(schema.negative or schema.kind == "tensor")
     if labelled and part.y is None:
         part.with_labels([])
     if schema.kind == "tensor" and isinstance(part, binary.Stored):

@@ -11,13 +11,14 @@ from tierfed.core.arrays import Array, Floats, Ids
 from tierfed.core.data_options import DataOptions
 from tierfed.core.errors import InputError, nearest
 from tierfed.data.corpus import Request
-from tierfed.data.schema import Schema, Task
+from tierfed.data.schema import ANOMALY_CLASSES, Schema, Task
 from tierfed.data.words import TRUTH, counted, fold, listing, natural, number_text, tidy
 
 NO_LABEL = -1  # The row's label is missing. For a regression that is NaN.
 UNSEEN = -2  # The row's class is not one of the model's, so no prediction can be right.
 MAX_CLASSES = 10_000
 _MAX_AUTO_CLASSES = 20
+_NORMAL = {"0", "no", "false", "normal", "ok", "benign", "healthy", "good"}
 
 
 def tally(codes: Ids, count: int) -> Ids:
@@ -82,6 +83,10 @@ def choose_task(numbers: Sequence[Floats], options: DataOptions, notices: list[s
     return "regress"
 
 
+def as_anomaly(schema: Schema) -> Schema:
+    return schema.model_copy(update={"task": "anomaly", "classes": ANOMALY_CLASSES})
+
+
 def _draft_classes(schema: Schema, parts: Sequence[Labels], request: Request) -> Schema:
     options, notices, private = request.options, request.notices, request.private
     counts: Counter[str] = Counter()
@@ -102,6 +107,15 @@ def _draft_classes(schema: Schema, parts: Sequence[Labels], request: Request) ->
                 f"--negative names {value!r}, but no row has that label.{nearest(value, classes)} "
                 f"The labels are {listing(classes, 20)}."
             )
+    if request.anomaly:
+        normal = options.negative or tuple(c for c in classes if fold(c) in _NORMAL)
+        if not normal:
+            raise InputError(
+                f"Say which labels mean normal, with --negative. The labels are {listing(classes, 20)}."
+            )
+        if not options.negative:
+            notices.append(f"Rows labelled {listing(normal)} are taken as normal. --negative names others.")
+        return as_anomaly(schema).model_copy(update={"negative": normal})
     if options.negative:
         return schema.model_copy(update={"classes": ("no", "yes"), "negative": options.negative})
     if len(classes) > MAX_CLASSES or (len(classes) > 50 and 2 * len(classes) > counts.total()):
@@ -141,12 +155,14 @@ def classify(
         schema = _draft_classes(schema, parts, request)
     numbers = [class_numbers(part, schema) for part in parts]
     for part, y in zip(parts, numbers, strict=True):
-        if (y == UNSEEN).any():
+        if request.needs_label and (y == UNSEEN).any():
             new = [part.texts[code] for code in np.unique(part.codes[y == UNSEEN])]
             raise InputError(
                 f"{part.source} has the labels {listing(new)}, which the earlier run's model lacks; it knows "
                 f"{listing(schema.classes)}. Remove those rows, or train a new model."
             )
+    if request.anomaly or (request.schema and not request.needs_label):
+        return schema, numbers
     held = [set(np.flatnonzero(tally(y, len(schema.classes))).tolist()) for y in numbers]
     trained = set().union(*held[: len(sites)])
     if extra := sorted(set().union(*held) - trained):

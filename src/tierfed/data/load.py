@@ -8,19 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from tierfed.core.arrays import Array, Floats, Ids
+from tierfed.core.arrays import Floats, Ids
 from tierfed.core.data_options import DataOptions, Partition
 from tierfed.core.errors import InputError
 from tierfed.core.survey import Survey
 from tierfed.data import arrays, fingerprint, grids, scaling
 from tierfed.data.corpus import Corpus, Request
+from tierfed.data.dealing import dealt
 from tierfed.data.fleet import Fleet, Shards
-from tierfed.data.labels import labelled
-from tierfed.data.partition import HOLDOUT, TRAIN, VALIDATION, deal, narrow, set_aside, shuffled, sorted_by
-from tierfed.data.schema import Scale, Schema
-from tierfed.data.sources import KIND_NAMES, Source, device_names, kind_of
+from tierfed.data.labels import as_anomaly
+from tierfed.data.schema import Kind, Scale, Schema
+from tierfed.data.sources import KIND_NAMES, Source, kind_of
 from tierfed.data.transform import model_ready
-from tierfed.data.words import counted, number_text
 
 PUBLIC_PIXELS = Scale(pivot=64, unit=80)  # Between dark drawings and photographs.
 _SURVEYED_ROWS = 200_000  # Enough for scaling, where there is no noise to outweigh.
@@ -91,6 +90,8 @@ class Loaded:
 
         def values(rows: Ids) -> Floats:
             rows = rows if chosen is None else rows[chosen[rows]]
+            if len(rows) > (most := arrays.batch_rows(schema.shape)) and schema.signal:
+                return np.concatenate([values(rows[at : at + most]) for at in range(0, len(rows), most)])
             block = train.x[rows]
             if len(schema.shape) > 1:
                 # Multiples of the golden ratio spread the places evenly over the picture.
@@ -104,7 +105,7 @@ class Loaded:
             return np.column_stack([block, np.repeat(train.y[rows], spots)]) if target else block
 
         linear = [schema.pixels] * inputs + [True] * target
-        scales = scaling.fit(values, linear, survey) if linear else []
+        scales = scaling.fit(values, linear, survey, waves=schema.signal is not None) if linear else []
         fitted = [PUBLIC_PIXELS] * schema.shape[0] if schema.pixels and not inputs else scales[:inputs]
         return schema.model_copy(
             update={"scales": tuple(fitted), "target": scales[-1] if target else Scale()}
@@ -136,7 +137,7 @@ def load(
         )
     request = Request(options, private, schema)
     corpus = read(sources, test, request)
-    return Loaded(corpus.schema, _fleet(corpus, sources, request), request.notices, corpus.fingerprints)
+    return Loaded(corpus.schema, dealt(corpus, sources, request), request.notices, corpus.fingerprints)
 
 
 def read(sources: Sequence[Any], test: Any, request: Request) -> Corpus:
@@ -147,99 +148,39 @@ def read(sources: Sequence[Any], test: Any, request: Request) -> Corpus:
     if len(kinds) > 1:
         mixed = " and ".join(sorted(KIND_NAMES[kind] for kind in kinds))
         raise InputError(f"The data mixes {mixed}, which one model cannot read. Give one kind.")
-    kind = kinds.pop()
-    if request.schema and request.schema.kind != kind:
+    kind, given = kinds.pop(), request.schema
+    kind = "signal" if (given and given.signal) or request.options.windowed else kind
+    if given and given.kind != kind:
         raise InputError(
-            f"The earlier run was trained on {KIND_NAMES[request.schema.kind]}, and this is {KIND_NAMES[kind]}. "
+            f"The earlier run was trained on {KIND_NAMES[given.kind]}, and this is {KIND_NAMES[kind]}. "
             "Give the same kind of data, or train a new model."
         )
+    if (
+        request.anomaly
+        and request.options.negative
+        and kind == "table"
+        and not (given or request.options.label)
+    ):
+        raise InputError("`negative` names values of a label. Give --label too, or leave it out.")
+    corpus = _read(kind, sources, test, request)
+    return replace(corpus, schema=given or as_anomaly(corpus.schema)) if request.anomaly else corpus
+
+
+def _read(kind: Kind, sources: Sequence[Any], test: Any, request: Request) -> Corpus:
+    if kind == "signal":
+        from tierfed.data.signals.reader import read as read_signals
+
+        return read_signals(sources, test, request)
     if kind == "table":
         from tierfed.data.tables import reader
 
         return reader.read(sources, test, request)
     if Partition.parse(request.options.partition).column:
         raise InputError(f"by:COLUMN needs a table, not {KIND_NAMES[kind]}. Give one source for each device.")
+    if kind == "tensor" and request.anomaly:
+        options = request.options.model_copy(update={"task": "classify"})
+        corpus = arrays.read(sources, test, replace(request, options=options, schema=None))
+        if request.schema and request.schema.shape != corpus.schema.shape:
+            raise InputError(f"The model takes rows of shape {request.schema.shape}. Reshape these.")
+        return corpus
     return (arrays.read if kind == "tensor" else grids.read)(sources, test, request)
-
-
-def _fleet(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fleet:
-    options, schema, y = request.options, corpus.schema, corpus.y
-    assert y is not None
-    tensors = schema.kind == "tensor"
-    rows = np.arange(len(y)) if tensors else _labelled_rows(y, "The data", request)
-    if not tensors and request.schema is None:
-        _check_variety(y if len(rows) == len(y) else y[rows], schema)
-    holdout = options.holdout if options.holdout is not None else 0 if tensors or corpus.test else 0.2
-    validation, partition = options.validation or 0, Partition.parse(options.partition)
-
-    shuffling, dealing, splitting = np.random.default_rng(options.seed).spawn(3)
-    classes = narrow(np.maximum(y, 0)) if y.ndim == 1 and y.dtype.kind == "i" else None
-    order = rows if request.private else shuffled(rows, partition, shuffling)
-    order = order if classes is None else sorted_by(classes, order)
-    source_of = np.repeat(narrow(np.arange(len(sources))), corpus.sizes)
-    lots = fingerprint.lots(corpus.x, y, source_of, options.seed) if request.private else None
-    if len(sources) > 1:
-        owners, names = source_of, device_names(sources)
-    elif corpus.groups:
-        owners, names = corpus.groups
-        if options.devices not in (None, len(names)):
-            raise InputError(
-                f"{options.partition} makes {counted(len(names), 'device')}, not {options.devices}. "
-                "Leave `devices` out."
-            )
-    else:
-        devices = options.devices or (1 if tensors else 3)
-        if devices > len(rows):
-            raise InputError(
-                f"There are more devices ({devices:,}) than rows ({len(rows):,}). Lower --devices, or add rows."
-            )
-        if classes is None and partition.kind != "iid":
-            raise InputError(
-                f"{options.partition} deals rows by class, and this label has no class for each row. "
-                "Use iid or by:COLUMN."
-            )
-        classes = np.zeros(len(y), np.uint8) if classes is None else classes
-        owners = deal(partition, devices, classes, order, dealing, lots)
-        names = [f"device{number}" for number in range(1, devices + 1)]
-    roles = set_aside(owners, order, holdout, validation, splitting, lots)
-    del order, classes
-
-    def shards(role: int) -> Shards | None:
-        own = rows[roles[rows] == role]
-        offsets = np.concatenate([[0], np.cumsum(np.bincount(owners[own], minlength=len(names)))])
-        return Shards(corpus.x, y, sorted_by(owners, own), offsets) if len(own) else None
-
-    train = shards(TRAIN)
-    if train is None:
-        raise InputError("No rows are left to train on. Lower --holdout and --validation, or add rows.")
-    if (idle := int((train.sizes == 0).sum())) and not request.private:
-        request.notices.append(f"{idle:,} of the {len(names):,} devices have no rows to train on.")
-    test = None
-    if corpus.test:
-        test_x, test_y = corpus.test
-        test_rows = np.arange(len(test_y)) if tensors else _labelled_rows(test_y, "The test data", request)
-        test = Shards(test_x, test_y, test_rows, np.array([0, len(test_rows)]))
-    return Fleet(names, train, shards(VALIDATION), shards(HOLDOUT), test)
-
-
-def _labelled_rows(y: Array, what: str, request: Request) -> Ids:
-    rows = np.flatnonzero(labelled(y))
-    if not len(rows):
-        raise InputError(
-            f"{what} has no rows with a label. Check the file, and that --label names the right column."
-        )
-    if len(rows) < len(y) and not request.private:
-        request.notices.append(
-            f"Warning: left out {counted(len(y) - len(rows), 'row')} of {what.lower()} with no label."
-        )
-    return rows
-
-
-def _check_variety(y: Array, schema: Schema) -> None:
-    if y.min() == y.max():
-        classify = schema.task == "classify"
-        only = schema.classes[y[0]] if classify else number_text(float(y[0]))
-        raise InputError(
-            f"The label has only one {'class' if classify else 'value'}, {only!r}, so there is nothing to learn. "
-            f"Add rows with another, or {'change --negative' if schema.negative else 'choose another label'}."
-        )

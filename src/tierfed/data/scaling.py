@@ -37,11 +37,14 @@ class _Plan:
     core: tuple[float, float] | None = None  # The range of most values, where they are far from zero.
 
 
-def fit(values: Callable[[Ids], Floats], linear: Sequence[bool], survey: Survey) -> list[Scale]:
+def fit(
+    values: Callable[[Ids], Floats], linear: Sequence[bool], survey: Survey, *, waves: bool = False
+) -> list[Scale]:
     """A scale for each column of `values(rows)`, in which NaN is missing.
 
     Under privacy `values` must give one row for each row asked for. A `linear` column, such as a regression's
-    label, gets only a pivot and a unit.
+    label, gets only a pivot and a unit. With `waves`, a column that swings about zero gets no logarithm, which
+    would magnify the noise between its peaks.
     """
 
     def ask(terms: Callable[[Floats], Floats], sensitivity: float) -> tuple[Floats, float]:
@@ -58,7 +61,7 @@ def fit(values: Callable[[Ids], Floats], linear: Sequence[bool], survey: Survey)
     powers = np.arange(-20, 45) if survey.private else np.arange(-100, 101)
     counts, noise = ask(lambda block: _histogram(block, powers), math.sqrt(len(linear)))
     rows = zip(counts.reshape(len(linear), -1), linear, strict=True)
-    plans = [_plan(row, noise, powers, straight) for row, straight in rows]
+    plans = [_plan(row, noise, powers, straight, waves) for row, straight in rows]
 
     moments = _Moments(plans, rungs=12 if survey.private else 20)
     sums, noise = ask(moments.terms, moments.sensitivity)
@@ -93,7 +96,7 @@ def _quantile(counts: Floats, share: float) -> int:
     return int(np.searchsorted(np.cumsum(counts), counts.sum() * min(max(share, 1e-12), 1 - 1e-12)))
 
 
-def _plan(counts: Floats, noise: float, powers: Ids, linear: bool) -> _Plan:
+def _plan(counts: Floats, noise: float, powers: Ids, linear: bool, waves: bool) -> _Plan:
     counts = _believed(counts, noise) if noise else np.round(counts)
     if noise and linear and not counts.any():
         raise InputError(
@@ -119,7 +122,7 @@ def _plan(counts: Floats, noise: float, powers: Ids, linear: bool) -> _Plan:
     small, typical, large = (_quantile(sizes, share) for share in (0.1, 0.5, 1 - trim))
     near, far = lower[_quantile(counts, 0.1)], upper[_quantile(counts, 0.9)]
     heavy = large - typical >= 5 or typical - small >= 6
-    if heavy and not linear:
+    if heavy and not (linear or (waves and low < 0 < high)):
         unit = float(tops[small] / 2)
         low, high = squash(np, np.array([low, high]) / unit, 0)
         return replace(plan, low=float(low), high=float(high), log_unit=unit)

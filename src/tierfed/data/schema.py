@@ -3,10 +3,10 @@
 import json
 import math
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_serializer
 
 from tierfed.core.arrays import Array
 from tierfed.core.errors import InputError
@@ -14,7 +14,11 @@ from tierfed.core.errors import InputError
 FORMAT = 1
 CYCLE_SECONDS = {"day": 86_400.0, "week": 604_800.0, "year": 31_556_952.0}
 
-Task = Literal["classify", "regress"]
+ANOMALY_CLASSES = ("normal", "anomaly")
+MAX_WINDOW = 65_536
+
+Kind = Literal["table", "image", "array", "tensor", "signal"]
+Task = Literal["classify", "regress", "anomaly"]
 ColumnType = Literal["number", "flag", "date", "category"]
 
 
@@ -53,9 +57,26 @@ class Column(Frozen):
     buckets: int = 0
 
 
+class Signal(Frozen):
+    """How readings become windows. The schema's `columns` are the channels."""
+
+    rate: Annotated[float, Field(gt=0)]  # Readings a second, after resampling.
+    length: Annotated[int, Field(ge=1, le=MAX_WINDOW)]
+    stride: Annotated[int, Field(ge=0)]  # 0 for a window around each beat.
+    time: str | None = None
+    subject: str | None = None
+    averaged: bool = False  # Most readings may share their time with another.
+    annotator: Annotated[str, Field(pattern=r"^\w{1,32}$")] = "atr"
+    beat_classes: Literal["aami", "symbols"] | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.length / self.rate
+
+
 class Schema(Frozen):
     format: Literal[1] = 1
-    kind: Literal["table", "image", "array", "tensor"]
+    kind: Kind
     task: Task = "classify"
     label: str | None = None
     label_unit: str = ""
@@ -75,6 +96,12 @@ class Schema(Frozen):
 
     scales: tuple[Scale, ...] | None = None  # For each of `numeric`, or for each channel. None until fitted.
     target: Scale = Scale()
+    signal: Signal | None = None
+
+    @model_serializer(mode="wrap")
+    def _stored(self, plain: Any) -> dict[str, Any]:
+        """Only a schema of signals mentions them, so devices that know none still read the others."""
+        return {key: value for key, value in plain(self).items() if key != "signal" or value}
 
     @classmethod
     def read(cls, path: str | Path) -> "Schema":
@@ -97,7 +124,14 @@ class Schema(Frozen):
 
     @property
     def outputs(self) -> int:
+        if self.task == "anomaly":
+            return math.prod(self.input_shape)
         return len(self.classes) if self.task == "classify" else self.targets
+
+    @property
+    def standard_classes(self) -> bool:
+        """Whether the classes come from a standard, and so tell nothing of the data."""
+        return self.signal is not None and self.signal.beat_classes == "aami"
 
     def class_names(self, count: int) -> list[str]:
         """A name for each of a model's `count` outputs. Those that no label had go by their number."""
@@ -162,6 +196,8 @@ class Schema(Frozen):
         }
 
     def scale_target(self, values: Array) -> Array:
+        if self.task == "anomaly":
+            return np.where(values >= 0, values > 0, np.nan).astype(np.float32)
         if self.kind == "tensor" or self.task == "classify":
             return values
         scaled: Array = (values - self.target.pivot) / self.target.unit
@@ -169,6 +205,6 @@ class Schema(Frozen):
 
     def unscale_target(self, values: Array) -> Array:
         """A regression's outputs in the label's own unit: values * target.unit + target.pivot."""
-        if self.kind == "tensor" or self.task == "classify":
+        if self.kind == "tensor" or self.task != "regress":
             return values
         return np.asarray(values, np.float64) * self.target.unit + self.target.pivot

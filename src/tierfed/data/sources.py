@@ -4,23 +4,25 @@ import gzip
 import io
 import os
 import re
+import tarfile
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tierfed.core.errors import InputError, nearest
 from tierfed.data.arrays import Pair
+from tierfed.data.schema import Kind
 
 if TYPE_CHECKING:
     import polars as pl
 
 # A pandas frame is accepted too, but pandas is no dependency, so it cannot be named here.
 Source: TypeAlias = "str | os.PathLike[str] | Pair | pl.DataFrame | pl.LazyFrame"
-Kind = Literal["table", "image", "array", "tensor"]
 
 IMAGE_SUFFIXES = frozenset(
     {
@@ -40,8 +42,15 @@ IMAGE_SUFFIXES = frozenset(
     }
 )
 IDX_IMAGES = re.compile(r"(.*?)(train|t10k|test)-images[-.]idx3-ubyte(\.gz)?", re.IGNORECASE)
-KIND_NAMES = {"table": "a table", "image": "images", "array": "an .npz file", "tensor": "tensors"}
+KIND_NAMES = {
+    "table": "a table",
+    "image": "images",
+    "array": "an .npz file",
+    "tensor": "tensors",
+    "signal": "signals",
+}
 MAX_BYTES = 16 << 30  # Of the arrays that one source unpacks to.
+_PEEKED_FILES = 20_000
 _MAX_RATIO = 2000  # Just above what deflate can reach; only a crafted archive packs tighter.
 
 
@@ -60,6 +69,8 @@ def kind_of(source: Any) -> Kind:
             f"Cannot read data of type {type(source).__name__}. Give a path, a data frame or an (x, y) pair."
         )
     with reading(path):
+        if header_of(path) or _holds_records(path):
+            return "signal"
         if not path.exists():
             siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
             raise InputError(f"{source} does not exist.{nearest(path.name, siblings) or ' Check the path.'}")
@@ -69,6 +80,37 @@ def kind_of(source: Any) -> Kind:
         if not path.is_file():
             raise InputError(f"{source} is not a regular file, and data is read twice. Save it to a file.")
     return "array" if suffix == ".npz" else "table"
+
+
+def header_of(path: Path) -> Path | None:
+    """The header of the WFDB record that `path` names, with or without one of its usual suffixes."""
+    if path.suffix in (".hea", ".dat", ".atr"):
+        header = path.with_suffix(".hea")
+    elif path.exists():
+        return None
+    else:
+        header = path.with_name(f"{path.name}.hea")
+    return header if header.is_file() else None
+
+
+def _holds_records(path: Path) -> bool:
+    """Whether a folder or archive has a WFDB header among its first files."""
+
+    def any_header(names: Iterable[str]) -> bool:
+        return any(name.endswith(".hea") for name in islice(names, _PEEKED_FILES))
+
+    if path.is_dir():
+        return any_header(name for _, _, names in os.walk(path) for name in names)
+    with suppress(tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error):  # Its reader will say so.
+        if path.is_file() and path.suffix.lower() == ".zip":
+            with zipfile.ZipFile(path) as archive:
+                return any_header(archive.namelist())
+        if path.is_file() and path.name.lower().endswith((".tar", ".tgz", ".tar.gz")):
+            with tarfile.open(path) as tar:
+                return any_header(
+                    entry.name for entry in tar if check_unpacked(path, entry.offset + entry.size)
+                )
+    return False
 
 
 @contextmanager
@@ -92,12 +134,16 @@ def open_bytes(path: Path) -> io.BufferedReader | gzip.GzipFile:
 
 
 def check_archive(path: Path, archive: zipfile.ZipFile, limit: float = MAX_BYTES) -> None:
-    size = sum(entry.file_size for entry in archive.infolist())
+    check_unpacked(path, sum(entry.file_size for entry in archive.infolist()), limit)
+
+
+def check_unpacked(path: Path, size: int, limit: float = MAX_BYTES) -> bool:
     if size > min(limit, _MAX_RATIO * path.stat().st_size):
         raise InputError(
             f"{path} would unpack to {size / 2**30:,.1f} GiB, over the limit for a file of its kind and size. "
             "If it is genuine, split it into several files."
         )
+    return True
 
 
 def device_names(sources: Sequence[Any]) -> list[str]:

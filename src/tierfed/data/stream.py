@@ -17,6 +17,10 @@ def batches(source: Source, schema: Schema, options: ReadOptions, *, labelled: b
     kind = kind_of(source)
     if isinstance(source, arrays.Pair):
         found = arrays.batches(source, schema, labelled=labelled)
+    elif schema.signal:
+        from tierfed.data.signals import reader
+
+        found = reader.batches(source, schema, options, labelled=labelled)
     elif kind == schema.kind == "table":
         from tierfed.data.tables import streaming
 

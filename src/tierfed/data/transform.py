@@ -89,4 +89,8 @@ def model_ready(encoded: Inputs, schema: Schema) -> Inputs:
     if schema.kind == "tensor":
         return encoded
     scaled = Scaled(encoded, schema)
-    return scaled if schema.pixels or 4 * math.prod(scaled.shape) > EAGER_BYTES else scaled.whole()
+    return (
+        scaled
+        if schema.pixels or schema.signal or 4 * math.prod(scaled.shape) > EAGER_BYTES
+        else scaled.whole()
+    )

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from tierfed.core.arrays import Array, Floats
+from tierfed.core.anomalies import Anomalies
 from tierfed.core.errors import InputError
 from tierfed.core.marking import Marking, in_detail
-from tierfed.core.metrics import Classes, Scores, as_logits, probabilities
+from tierfed.core.metrics import Classes, Scores
 from tierfed.data.labels import labelled
 from tierfed.data.schema import Schema
 from tierfed.data.stream import Batch
+from tierfed.learn.decisions import predictions
 from tierfed.learn.executors import torch_device
 from tierfed.learn.inference import TorchPredictor
 from tierfed.learn.network import Network
@@ -21,8 +22,6 @@ from tierfed.learn.saved import Card
 from tierfed.learn.scoring import pieces, tally_batch
 from tierfed.learn.setting import keep_freed_memory
 from tierfed.learn.step import Loss, Objective
-
-_MOST_PROBABILITIES = 20  # With more classes than this, only the chosen one's is given.
 
 
 class Answers:
@@ -33,19 +32,20 @@ class Answers:
 
     def score(self, batches: Iterable[Batch]) -> Scores:
         marking, tally = None, np.zeros(1)
+        anomaly, tensors = self._schema.task == "anomaly", self._schema.kind == "tensor"
         for batch in batches:
-            assert batch.y is not None
-            scored = (
-                np.arange(len(batch.y))
-                if self._schema.kind == "tensor"
-                else np.flatnonzero(labelled(batch.y))
-            )
+            # An anomaly detector is also scored on rows that have no label at all, by how often it is alarmed.
+            labels = np.zeros(len(batch.x)) if batch.y is None else batch.y
+            labels = self._schema.scale_target(labels) if anomaly else labels
+            scored = np.arange(len(labels)) if tensors else np.flatnonzero(labelled(labels))
             for rows in pieces(batch.x, scored):
-                x, y = batch.x[rows], batch.y[rows]
+                x, y = batch.x[rows], labels[rows]
                 if marking is None:
                     rule = self._predictor.rule(self._schema, x, y)
                     if isinstance(rule, Classes):
                         rule = replace(rule, rare=self._card.rare, threshold=self._card.threshold)
+                    elif isinstance(rule, Anomalies):
+                        rule = replace(rule, threshold=self._card.threshold)
                     marking = Marking(in_detail(rule))
                 tally = tally + tally_batch(self._predictor, marking, x, y)
         if marking is None:
@@ -53,31 +53,11 @@ class Answers:
         return marking.read(tally)
 
     def columns(self, batches: Iterable[Batch]) -> Iterator[dict[str, Any]]:
+        card = self._card
         for batch in batches:
             parts = pieces(batch.x, np.arange(batch.x.shape[0]))
             if outputs := [self._predictor.outputs(batch.x[rows]) for rows in parts]:
-                own = self._predictions(np.concatenate(outputs))
+                own = predictions(
+                    np.concatenate(outputs), self._schema, rare=card.rare, threshold=card.threshold
+                )
                 yield own | {f"input {k}" if k in own else k: values for k, values in batch.keys.items()}
-
-    def _predictions(self, outputs: Floats) -> dict[str, Array]:
-        schema = self._schema
-        if schema.task == "regress":
-            values = schema.unscale_target(outputs.reshape(len(outputs), -1).astype(np.float64))
-            return {f"prediction_{i + 1}" if i else "prediction": column for i, column in enumerate(values.T)}
-        if outputs.ndim > 2:
-            raise InputError(
-                "This model gives many labels a row, which fit no table. Call its module directly."
-            )
-        logits = as_logits(outputs)
-        count = logits.shape[1]
-        chosen, shares = (
-            Classes(count, self._card.rare, self._card.threshold).decide(logits),
-            probabilities(logits),
-        )
-        names = np.array(schema.class_names(count))
-        columns = {"prediction": chosen if schema.kind == "tensor" else names[chosen]}
-        if count > _MOST_PROBABILITIES:
-            return columns | {"probability": shares[np.arange(len(chosen)), chosen]}
-        return columns | {
-            f"probability_{name}": column for name, column in zip(names, shares.T, strict=False)
-        }

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from tierfed.core.anomalies import UNDECIDED
 from tierfed.core.errors import InputError
 from tierfed.core.runs import replacing
 from tierfed.data.schema import Schema
@@ -15,6 +16,8 @@ from tierfed.data.transform import model_inputs
 from tierfed.learn.network import clone
 from tierfed.learn.saved import Card
 from tierfed.learn.step import scores_of
+
+_BESIDE = {"classify": ["probabilities"], "anomaly": ["score"], "regress": []}
 
 
 class _Whole(nn.Module):
@@ -28,6 +31,9 @@ class _Whole(nn.Module):
         scores = scores_of(
             self.module(model_inputs(torch, rows, self._constants) if self._constants else rows)
         )
+        if schema.task == "anomaly":
+            alarms = (~(scores <= card.threshold)).long()
+            return alarms if card.threshold else torch.full_like(alarms, UNDECIDED), scores
         if schema.task == "regress":
             return (scores.double() * schema.target.unit + schema.target.pivot,)
         if scores.dim() == 1 or scores.shape[1] == 1:
@@ -39,12 +45,12 @@ class _Whole(nn.Module):
 
 
 def export_onnx(module: nn.Module, schema: Schema, card: Card, path: Path) -> Path:
-    """The graph takes `rows`, and gives `prediction` and for classes `probabilities`."""
+    """The graph takes `rows`, and gives `prediction` and `probabilities` for classes or `score` for anomalies."""
     if path.suffix.lower() != ".onnx":
         raise InputError(f"The file to export to must end in .onnx, and {path} does not.")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # The exporter may load onnxruntime, which reads this once.
     shape = (len(schema.columns),) if schema.kind == "table" else schema.shape
-    dtype = torch.float64 if schema.kind == "table" else torch.int64 if card.whole_inputs else torch.float32
+    dtype = torch.float64 if schema.columns else torch.int64 if card.whole_inputs else torch.float32
     chatter = logging.getLogger("torch.onnx")
     level = chatter.level
     chatter.setLevel(logging.ERROR)
@@ -54,7 +60,7 @@ def export_onnx(module: nn.Module, schema: Schema, card: Card, path: Path) -> Pa
                 _Whole(module, schema, card).eval(),
                 (torch.zeros(2, *shape, dtype=dtype),),
                 input_names=["rows"],
-                output_names=["prediction"] + ["probabilities"] * (schema.task == "classify"),
+                output_names=["prediction", *_BESIDE[schema.task]],
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
                 dynamo=True,
                 verbose=False,

@@ -5,6 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from tierfed.core.anomalies import Anomalies
 from tierfed.core.arrays import Array, Floats
 from tierfed.core.marking import Rule
 from tierfed.core.metrics import Classes, Numbers, as_logits
@@ -48,6 +49,8 @@ class TorchPredictor:
 
     def rule(self, schema: Schema, x: Array, y: Array) -> Rule:
         """How to score this model, from what it gives for a few rows."""
+        if schema.task == "anomaly":
+            return Anomalies()
         outputs = self.outputs_and_loss(x, y)[0]
         if outputs is None or len(outputs) != len(y):
             return None

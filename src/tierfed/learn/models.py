@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor, nn
 
 from tierfed.core.errors import InputError
 from tierfed.core.plugins import resolve
+from tierfed.data.schema import Schema
 from tierfed.learn.network import clone
 from tierfed.learn.setting import seeded
+from tierfed.learn.step import scores_of
 
 Shape = tuple[int, ...]
 
@@ -47,6 +50,23 @@ def cnn1d(shape: Shape, outputs: int) -> nn.Module:
         layers += [nn.Conv1d(channels, width, 10, padding=5), nn.GroupNorm(1, width), nn.ReLU()]
         channels, length = width, length + 1
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * length, outputs))
+
+
+def signal_cnn1d(shape: Shape, outputs: int) -> nn.Module:
+    """Shortens a window, block by block, until it is at most 4 long. No norm comes first, so loudness counts."""
+    channels, length = shape
+    layers: list[nn.Module] = [nn.Conv1d(channels, 16, 7, stride=2, padding=3), nn.ReLU()]
+    channels, length = 16, math.ceil(length / 2)
+    while length > 4:
+        layers += [nn.Conv1d(channels, 24, 5, stride=2, padding=2), nn.ReLU()]
+        channels, length = 24, math.ceil(length / 2)
+    for layer in layers[::2]:
+        assert isinstance(layer, nn.Conv1d)
+        nn.init.kaiming_normal_(
+            layer.weight, nonlinearity="relu"
+        )  # Keeps the signal's size through the blocks.
+    head = [nn.Linear(channels * length, 32), nn.LayerNorm(32), nn.SiLU(), nn.Linear(32, outputs)]
+    return nn.Sequential(*layers, nn.Flatten(), *head)
 
 
 def _image_layers(shape: Shape) -> tuple[list[nn.Module], Shape]:
@@ -99,13 +119,63 @@ ARCHITECTURES: dict[str, Factory] = {
     "mlp": mlp,
     "cnn": cnn,
     "cnn1d": cnn1d,
+    "signal-cnn1d": signal_cnn1d,
     "private-mlp": private_mlp,
     "private-cnn": private_cnn,
 }
 
 
-def architecture(model: str, *, private: bool) -> str:
-    return f"private-{model}" if private and f"private-{model}" in ARCHITECTURES else model
+class Reconstruction(nn.Module):
+    """Gives each row's root mean squared error after `autoencoder`. Regressing that on 0 trains it."""
+
+    def __init__(self, autoencoder: nn.Module) -> None:
+        super().__init__()
+        self.autoencoder = autoencoder
+
+    def forward(self, rows: Tensor) -> Tensor:
+        errors = scores_of(self.autoencoder(rows)).flatten(1) - rows.flatten(1)
+        return (errors.square().mean(1) + 1e-12).sqrt()
+
+
+def autoencoder(encoder: Factory, shape: Shape, outputs: int) -> nn.Module:
+    """The code is bounded, so a row far outside the usual range cannot be rebuilt."""
+    code = min(math.isqrt(outputs), 32)
+    hidden = 32 if encoder in (private_mlp, private_cnn) else 128
+    decoder = [nn.Linear(code, hidden), nn.SiLU()] if encoder is not linear else []
+    return nn.Sequential(
+        encoder(shape, code), nn.Tanh(), *decoder, nn.Linear(hidden if decoder else code, outputs)
+    )
+
+
+def architecture(model: str, *, private: bool, signal: bool = False) -> str:
+    variants = [f"signal-{model}"] * signal + [f"private-{model}"] * private
+    return next((name for name in variants if name in ARCHITECTURES), model)
+
+
+def model_of(architecture: str) -> str:
+    """The `model` option that leads to `architecture`."""
+    return architecture.rpartition("-")[2] if architecture in ARCHITECTURES else architecture
+
+
+def for_schema(model: Any, schema: Schema, seed: int) -> nn.Module:
+    """As `build`. For anomalies a built-in model is the encoder, and any other must rebuild its input."""
+    shape, outputs = schema.input_shape, schema.outputs
+    if schema.task != "anomaly" or isinstance(model, Reconstruction):
+        return build(model, shape, outputs, seed)
+    if isinstance(model, str) and model in ARCHITECTURES:
+        return Reconstruction(build(partial(autoencoder, ARCHITECTURES[model]), shape, outputs, seed))
+    module = Reconstruction(build(model, shape, outputs, seed))
+    try:
+        with seeded(seed), torch.no_grad():
+            rebuilt = scores_of(clone(module.autoencoder).float().cpu().eval()(torch.zeros(2, *shape)))
+    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
+        return module  # The executor's trial says why it cannot run.
+    if rebuilt.numel() != 2 * outputs:
+        raise InputError(
+            f"For anomalies the model must rebuild its input, {outputs:,} values a row, and this one gives "
+            f"{list(rebuilt.shape[1:])}. Give an autoencoder, or leave out model."
+        )
+    return module
 
 
 def build(model: Any, shape: Shape, outputs: int, seed: int) -> nn.Module:

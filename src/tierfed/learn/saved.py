@@ -8,13 +8,14 @@ from safetensors.torch import save_file
 from torch import nn
 
 from tierfed.core import runs
+from tierfed.core.anomalies import Anomalies
 from tierfed.core.arrays import Floats
 from tierfed.core.errors import InputError, nearest
 from tierfed.core.job import GIVEN
 from tierfed.core.metrics import Classes
 from tierfed.core.stored import metadata, restore, store
 from tierfed.data.schema import Schema
-from tierfed.learn.models import build
+from tierfed.learn.models import for_schema
 from tierfed.learn.network import Network, clone, load_state
 
 
@@ -22,10 +23,12 @@ from tierfed.learn.network import Network, clone, load_state
 class Card:
     architecture: str
     rare: int = 1
-    threshold: float = 0.0  # On the rare class's log-odds.
+    threshold: float = 0.0  # On the rare class's log-odds, or on the anomaly score.
     whole_inputs: bool = False  # It takes integers, as an embedding does.
 
     def deciding(self, rule: object) -> "Card":
+        if isinstance(rule, Anomalies):
+            return replace(self, threshold=rule.threshold)
         return replace(self, rare=rule.rare, threshold=rule.threshold) if isinstance(rule, Classes) else self
 
 
@@ -76,7 +79,7 @@ class SavedModel:
         """The trained module, or `device`'s personal one. `model` is needed if the run was given its module."""
         require_given(self.card.architecture, model)
         model = self.card.architecture if model is None else model
-        module = self.load_into(build(model, self.schema.input_shape, self.schema.outputs, seed=0)).eval()
+        module = self.load_into(for_schema(model, self.schema, seed=0)).eval()
         if device is None:
             return module
         path = self.folder / runs.PERSONAL

@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
+from tierfed.core.anomalies import Anomalies
 from tierfed.core.job import GIVEN, Job
-from tierfed.core.metrics import Classes, Numbers, Scores
+from tierfed.core.marking import Rule
+from tierfed.core.metrics import Classes, Scores, by_class
 from tierfed.core.runs import FORMAT
 from tierfed.core.sums import Traffic
 from tierfed.data.schema import Schema
@@ -18,13 +20,24 @@ def describe(job: Job, parameters: int, devices: int) -> str:
     return f"{job.method} of {model} ({counted(parameters, 'parameter')}) on {where}"
 
 
-def scored(schema: Schema, rule: Classes | Numbers | None, scores: Scores, on: str | None) -> dict[str, Any]:
+def scored(schema: Schema, rule: Rule, scores: Scores, on: str | None) -> dict[str, Any]:
     details = dict(scores.details)
+    if isinstance(rule, Anomalies):
+        details |= {"classes": list(schema.classes), "rare_class": schema.classes[1]}
+        details |= {"score_threshold": rule.threshold or None, "false_alarms": rule.false_alarms}
     if isinstance(rule, Classes):
         details["classes"] = names = schema.class_names(rule.count)
         if rule.count == 2:
             details |= {"rare_class": names[rule.rare], "threshold": 1 / (1 + math.exp(-rule.threshold))}
+    details |= each_class(schema, scores)
     return {"metrics": scores.metrics, "baseline": scores.baseline, "scored_on": on, "details": details}
+
+
+def each_class(schema: Schema, scores: Scores) -> dict[str, Any]:
+    """With more than two classes, the scores of each."""
+    confusion = scores.details.get("confusion", [])
+    count = len(confusion) - 1
+    return {"by_class": by_class(schema.class_names(count), confusion)} if count > 2 else {}
 
 
 def summarise(

@@ -49,7 +49,7 @@ def _curves(summary: dict[str, Any], history: list[dict[str, Any]]) -> list[Char
     held = "test rows" if summary["scored_on"] == "test" else "held-out rows"
     found = []
     second = "f1" if "f1" in summary["baseline"] else "macro_f1"
-    for name in ("accuracy", second, "rmse", "r2"):
+    for name in ("roc_auc", "accuracy", second, "rmse", "r2"):
         if name in summary["baseline"]:
             guess = [(at, summary["baseline"][name]) for at in (1, summary["rounds"])]
             lines = [Line(held, series(name, scored=True)), Line("constant guess", guess, "guess")]

@@ -10,6 +10,8 @@ from rich.table import Table
 
 from tierfed.report import wording
 
+_MOST_CLASSES = 20
+
 
 def _console() -> Console:
     return Console(markup=False, highlight=False, emoji=False)
@@ -37,10 +39,22 @@ def scores(columns: Mapping[str, Mapping[str, float]]) -> None:
         table(["", *columns], rows, numeric=True)
 
 
+def classes(found: Mapping[str, Any]) -> None:
+    if 0 < len(each := found.get("by_class", {})) <= _MOST_CLASSES:
+        rows = (
+            [name, f"{own['rows']:,}", *(wording.score(n, own[n]) for n in ("precision", "recall", "f1"))]
+            for name, own in each.items()
+        )
+        table(["Class", "Rows", "Precision", "Recall", "F1"], rows, numeric=True)
+
+
 def summary(result: dict[str, Any]) -> None:
     personal = {"Personalised": result["personalized"]} if "personalized" in result else {}
     scores({"Model": result["metrics"], **personal, "Constant guess": result["baseline"]})
+    classes(details := result.get("details", {}))
     say(wording.scored_on(result))
+    if "score_threshold" in details:
+        say(wording.alarms(details))
     cost, kept = result["cost"], result["kept_round"]
     line = f"{result['rounds']} rounds in {wording.duration(cost['train_seconds'])}"
     line += f", keeping round {kept}" if kept != result["rounds"] else ""
@@ -56,6 +70,7 @@ def summary(result: dict[str, Any]) -> None:
 
 def evaluation(result: dict[str, Any]) -> None:
     scores({"Model": result["metrics"], "Constant guess": result["baseline"]})
+    classes(result)
     if result["rows"]:
         say(f"Scored on {result['rows']:,} rows.")
 
@@ -111,9 +126,10 @@ def budget(accounts: dict[str, dict[str, Any]]) -> None:
 def inspection(found: dict[str, Any]) -> None:
     say(f"{found['rows']:,} rows ({found['kind']}). " + "; ".join(found["read_as"]))
     if label := found["label"]:
-        classes = ", ".join(f"{name} ({count:,})" for name, count in label.get("classes", {}).items())
+        counts = ", ".join(f"{name} ({count:,})" for name, count in label.get("classes", {}).items())
         span = " to ".join(f"{value:g}" for value in label.get("range", ()))
-        say(f"Label {label['name']!r}, to {label['task']}: {classes or span}")
+        aim = "score anomalies" if label["task"] == "anomaly" else label["task"]
+        say(f"Label {label['name']!r}, to {aim}: {counts or span}")
     if found["columns"]:
         keys = ("name", "type", "missing", "detail")
         table(

@@ -4,10 +4,14 @@ import math
 from typing import Any
 
 METRICS = {
+    "roc_auc": "ROC-AUC",
     "accuracy": "Accuracy",
     "f1": "F1",
     "macro_f1": "Macro F1",
     "pr_auc": "PR-AUC",
+    "recall": "Recall",
+    "false_alarms": "False alarms",
+    "alarm_rate": "Alarms",
     "rmse": "RMSE",
     "mae": "MAE",
     "r2": "R²",
@@ -18,7 +22,7 @@ METRICS = {
 def score(name: str, value: float | None) -> str:
     if value is None:
         return ""
-    if name == "accuracy":
+    if name in ("accuracy", "false_alarms", "alarm_rate"):
         return f"{value:.2%}"
     return f"{value:.4g}" if name in ("rmse", "mae", "loss") else f"{round(value, 3) + 0.0:.3f}"
 
@@ -47,11 +51,25 @@ def scored_on(summary: dict[str, Any]) -> str:
     text = f"Scored on {rows}{'test rows' if summary['scored_on'] == 'test' else 'rows that the devices held out'}."
     if summary["method"] == "alone":
         text += " Each device used its own model."
-    if "rare_class" in details:
+    if "score_threshold" in details:
+        text += " F1, PR-AUC and recall are for anomalies." * ("f1" in summary["metrics"])
+    elif "rare_class" in details:
         text += f" F1 and PR-AUC are for the rarer class, {details['rare_class']!r}."
     if summary["privacy"] and summary["scored_on"] == "holdout":
         text += " The scores carry privacy noise too."
     return text
+
+
+def alarms(details: dict[str, Any]) -> str:
+    if details["score_threshold"] is None:
+        return (
+            "Warning: too few rows answered, or they are lost in the privacy noise, so no threshold was agreed. "
+            "predict gives scores, with the prediction 'unknown'. Add data, or raise epsilon."
+        )
+    return (
+        f"A score above {details['score_threshold']:.4g} is an anomaly, which should be so for "
+        f"{100 * details['false_alarms']:g}% of normal rows."
+    )
 
 
 def privacy(summary: dict[str, Any]) -> str:

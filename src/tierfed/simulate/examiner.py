@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tierfed.core.anomalies import FALSE_ALARMS, Anomalies
 from tierfed.core.arrays import Floats, Ids
 from tierfed.core.job import Job
 from tierfed.core.marking import Marking, Rule, in_detail
@@ -27,6 +28,8 @@ def _thinned(shards: Shards, most: int) -> Shards:
 
 class Examiner:
     def __init__(self, job: Job, fleet: Fleet, channel: Channel, predictor: Predictor, rule: Rule) -> None:
+        if isinstance(rule, Anomalies):
+            rule = replace(rule, false_alarms=job.false_alarms or FALSE_ALARMS)
         self._fleet, self._channel, self._predictor, self.rule = fleet, channel, predictor, rule
         self._private = channel.guard is not None
         # A user's model might mix rows, and then one record could change every answer in its batch.
@@ -52,10 +55,13 @@ class Examiner:
         return self._test(models, self._tested, in_detail(self.rule, private=noisy))
 
     def tune_threshold(self, models: Floats) -> None:
-        """Choose where to call the rare class, from training rows. Test rows never choose anything."""
+        """Choose where to call the rare class or an anomaly. Test rows never choose anything."""
         rule = in_detail(self.rule, private=self._private)
-        assert isinstance(rule, Classes) and isinstance(self.rule, Classes)
-        rows = self._fleet.train if self._private else _thinned(self._fleet.train, _THRESHOLD_ROWS)
+        assert isinstance(rule, Classes | Anomalies) and isinstance(self.rule, Classes | Anomalies)
+        rows = self._fleet.train
+        if not self._private:
+            # An autoencoder rebuilds the rows that it trained on better than new ones.
+            rows = _thinned((isinstance(rule, Anomalies) and self._fleet.validation) or rows, _THRESHOLD_ROWS)
         tally, noise = self._from_devices(models, rows, Marking(rule, with_loss=False), Question.THRESHOLD)
         self.rule = replace(self.rule, threshold=rule.best_threshold(tally[:-2], noise))
 

@@ -3,6 +3,7 @@
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from pydantic import TypeAdapter
 
 from tierfed.core import runs
 from tierfed.core.arrays import Array, Floats
-from tierfed.core.events import Listener, Notice, RoundEnded, Started
+from tierfed.core.events import Listener, Notice, RoundEnded, Simulating, Started
 from tierfed.core.job import Job
 from tierfed.core.metrics import Scores
 from tierfed.core.runs import RunFolder
@@ -24,6 +25,7 @@ from tierfed.protocol.summary import describe, scored, summarise
 from tierfed.simulate.examiner import CURVE_POINTS
 from tierfed.simulate.federation import State
 from tierfed.simulate.inputs import Given
+from tierfed.simulate.scene import look_at
 from tierfed.simulate.setup import Parts, Settled, set_up
 from tierfed.simulate.solo import Solo
 
@@ -89,6 +91,7 @@ class _Run:
             self._folder.write(runs.JOB, parts.settled.job)
             self._folder.rewind(journal.rounds)
         description = describe(job, parts.network.trainable, len(parts.fleet.names))
+        self._listen(Simulating(partial(look_at, parts)))
         self._listen(Started(description, job.rounds, journal.rounds))
         while not journal.over(job):
             start = time.perf_counter()

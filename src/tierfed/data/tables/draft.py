@@ -93,20 +93,22 @@ def has_fractions(sites: Sequence[Cells]) -> bool:
     return any(c.texts is not None and c.share(c.clean.str.contains(pattern)) > 0.25 for c in sites)
 
 
-def category_column(name: str, sites: Sequence[Cells], *, private: bool) -> Column | LeftOut:
+def category_column(name: str, sites: Sequence[Cells], *, private: bool, watched: bool) -> Column | LeftOut:
     if private:
         return Column(name=name, type="category", buckets=BUCKETS)
     counts: Counter[str] = Counter()
     for cells in sites:
         counts.update(cells.categories())
-    if len(counts) < 2:
+    if len(counts) < 2 and not (watched and any(counts)):
         return LeftOut("the same in every row" if any(counts) else "empty")
     common = sorted(counts, key=lambda value: (-counts[value], value))[:MAX_VALUES]
-    buckets = BUCKETS if len(counts) > MAX_VALUES else 0
+    buckets = BUCKETS if len(counts) > MAX_VALUES else int(watched)
     return Column(name=name, type="category", values=tuple(sorted(common, key=natural)), buckets=buckets)
 
 
-def numeric_column(column: Column, sites: Sequence[Cells], *, private: bool) -> Column | LeftOut:
+def numeric_column(
+    column: Column, sites: Sequence[Cells], *, private: bool, watched: bool
+) -> Column | LeftOut:
     """`column` with what its encoded values show."""
     dated = column.type == "date"
     if private:
@@ -117,7 +119,11 @@ def numeric_column(column: Column, sites: Sequence[Cells], *, private: bool) -> 
     missing = np.isnan(sample).mean()
     if missing == 1 and all(np.isnan(cells.values).all() for cells in sites):
         return LeftOut("empty")
-    if (sample == sample[0]).all() and all((cells.values == sample[0]).all() for cells in sites):
+    if (
+        not watched
+        and (sample == sample[0]).all()
+        and all((cells.values == sample[0]).all() for cells in sites)
+    ):
         return LeftOut("the same in every row")
     cycles = []
     if dated:
@@ -127,21 +133,28 @@ def numeric_column(column: Column, sites: Sequence[Cells], *, private: bool) -> 
     return column.model_copy(update={"flagged": bool(missing >= _FLAGGED_SHARE), "cycles": tuple(cycles)})
 
 
-def draft_column(name: str, sites: Sequence[Cells], *, category: bool, private: bool) -> Column | LeftOut:
-    """Decides what a column is, and encodes the sites' cells accordingly. `category` is the user's word."""
+def draft_column(
+    name: str, sites: Sequence[Cells], *, category: bool, private: bool, watched: bool = False
+) -> Column | LeftOut:
+    """Decides what a column is, and encodes the sites' cells accordingly. `category` is the user's word.
+
+    A column that is `watched` for anomalies stays even if it never changes, and has a bucket for new values.
+    """
     kind: ColumnType = "category"
     unit = ""
     if not category:
         kind, unit = infer_type(sites)
         if verdict := identifier(name, sites, kind, private=private):
             return verdict
+        if watched and kind == "date":
+            return LeftOut("a date, by which every later row would be an anomaly", identifies=True)
         if kind == "number" and named_like_identifier(name) and not has_fractions(sites):
             kind = "category"
     if kind == "category":
-        column = category_column(name, sites, private=private)
+        column = category_column(name, sites, private=private, watched=watched)
         if isinstance(column, Column):
             encode(sites, column)
         return column
     column = Column(name=name, type=kind, unit=unit)
     encode(sites, column, CATEGORY_ADVICE)
-    return numeric_column(column, sites, private=private)
+    return numeric_column(column, sites, private=private, watched=watched)

@@ -148,4 +148,4 @@ def input_slots(schema: Schema) -> list[Slot]:
 
 
 def label_slot(schema: Schema) -> Slot:
-    return Slot(schema.label or "", schema.task == "classify" or bool(schema.label_unit))
+    return Slot(schema.label or "", schema.task != "regress" or bool(schema.label_unit))

@@ -28,13 +28,17 @@ _LABEL_ADVICE = ". If the labels are names of classes, use --task classify"
 
 
 def read(sources: Sequence[Any], test: Any, request: Request) -> Corpus:
-    return _Reading(sources, test, request).corpus()
+    return Reading(sources, test, request).corpus()
 
 
-class _Reading:
+class Reading:
     """The steps from sources to a corpus. Test data is gathered with the rest, but has no say in the draft."""
 
-    def __init__(self, sources: Sequence[Any], test: Any, request: Request) -> None:
+    def __init__(self, sources: Sequence[Any], test: Any, request: Request, *, labelled: bool = True) -> None:
+        self._labelled = labelled  # Whether the label of a given schema is read.
+        self.reserved: dict[str, str] = {}  # Columns that may not become inputs, and why.
+        self.beside: list[Slot] = []  # More columns to gather. `corpus` leaves their cells in `besides`.
+        self.besides: dict[str, list[Cells]] = {}
         self.request, self.options, self.given = request, request.options, request.schema
         self.tables = [
             open_table(source, f"data frame {number}", self.options, self.given)
@@ -54,12 +58,12 @@ class _Reading:
         by = Partition.parse(options.partition).column
         by = by and sites.resolve(by, "--partition", self.names, first)
         if self.given:
-            label, slots = self.given.label, input_slots(self.given)
+            label, slots = self.given.label if self._labelled else None, input_slots(self.given)
             for table in self.tables:
-                sites.conform(table, self.given, labelled=True)
+                sites.conform(table, self.given, labelled=self._labelled)
         else:
             sites.check_alike(self.tables)
-            if options.label is None and self.request.needs_label:
+            if options.label is None and self.request.needs_label and not self.request.anomaly:
                 raise sites.ask_for_label(first)
             label = (
                 None if options.label is None else sites.resolve(options.label, "--label", self.names, first)
@@ -68,6 +72,7 @@ class _Reading:
         inputs = len(slots)
         if label:
             slots.append(self._label_slot(label))
+        slots += self.beside
         if by:
             slots.append(Slot(by, text=True))
 
@@ -91,33 +96,42 @@ class _Reading:
                 }
             )
         schema, y = self._labels(gathered.cells(inputs), schema) if label else (schema, None)
-        groups = _groups(gathered.cells(len(slots) - 1)[0]) if by and count == 1 else None
+        for at, slot in enumerate(self.beside, inputs + bool(label)):
+            self.besides[slot.name] = [
+                replace(each, values=each.values.copy()) for each in gathered.cells(at)
+            ]
+        groups = groups_of(gathered.cells(len(slots) - 1)[0]) if by and count == 1 else None
         bounds = gathered.bounds[: count + 1]
         matrix = gathered.keep(kept)
         x = matrix[: bounds[-1]]
-        if y is not None and not self.given and not self.request.private:
+        if y is not None and not (self.given or self.request.private or self.request.anomaly):
             self._warn_of_leaks(x, y[: len(x)], schema)
 
         def fingerprints() -> list[str]:
             # A privacy ledger must know the data again whichever columns a job uses, so those are all read.
             if self.request.private or y is None:
-                return [fingerprint.unordered(every_cell(table)) for table in self.tables]
+                return [table.identity or fingerprint.unordered(every_cell(table)) for table in self.tables]
             return [
-                fingerprint.unordered(
+                table.identity
+                or fingerprint.unordered(
                     map(np.column_stack, zip(_pieces(x[a:b]), _pieces(y[a:b]), strict=True))
                 )
-                for a, b in pairwise(bounds)
+                for table, (a, b) in zip(self.tables, pairwise(bounds), strict=True)
             ]
 
+        draws = [table.lots for table in self.tables if table.lots]
         return Corpus(
             schema,
             x,
             None if y is None else y[: len(x)],
             np.diff(bounds).tolist(),
             fingerprints,
-            test=(matrix[len(x) :], y[len(x) :]) if self.tests and y is not None else None,
+            test=(matrix[len(x) :], None if y is None else y[len(x) :]) if self.tests else None,
             groups=groups,
             facts=lambda: self._facts(schema, x),
+            lots=(lambda purpose: np.concatenate([lots(purpose) for lots in draws]))
+            if len(draws) == count
+            else None,
         )
 
     def _candidates(self, label: str | None, by: str | None) -> list[Slot]:
@@ -137,6 +151,10 @@ class _Reading:
                 continue
             if name in ignored or name == by:
                 self.left_out[name] = LeftOut("ignored" if name in ignored else "names the devices", named)
+            elif name in self.reserved:
+                self.left_out[name] = LeftOut(self.reserved[name])
+            elif name not in self.forced and any(name in table.keys for table in self.tables):
+                self.left_out[name] = LeftOut("says when or where a reading was taken", identifies=True)
             elif name in nested:
                 self.left_out[name] = LeftOut("lists or raw bytes, which need a column for each value")
             elif verdict := self._plainly_identifier(name):
@@ -160,10 +178,12 @@ class _Reading:
 
     def _label_slot(self, label: str) -> Slot:
         for table in self.tables + self.tests:
-            if table.find(label) is None:
+            if table.find(label) is None and not self.request.anomaly:
                 sites.resolve(label, "--label", table.by_key, table)
         if self.given:
             return label_slot(self.given)
+        if self.request.anomaly:
+            return Slot(label, text=True)
         # Codes such as 007 keep their spelling only as text.
         sample = self.tables[0].sample[self.tables[0].find(label) or label]
         padded = sample.dtype == pl.String and sample.str.contains(r"^0[0-9]").any()
@@ -174,7 +194,9 @@ class _Reading:
         columns: dict[int, Column] = {}
         for slot in range(inputs):
             name, cells = gathered.slots[slot].name, gathered.cells(slot)[:count]
-            column = draft.draft_column(name, cells, category=name in self.forced, private=private)
+            column = draft.draft_column(
+                name, cells, category=name in self.forced, private=private, watched=self.request.anomaly
+            )
             if isinstance(column, LeftOut):
                 self.left_out[name] = column
                 continue
@@ -186,7 +208,8 @@ class _Reading:
         reasons: dict[str, list[str]] = {}
         for name, verdict in self.left_out.items():
             reasons.setdefault(verdict.why, []).append(name)
-        told = [f"Left out {listing(names)}: {why}." for why, names in reasons.items() if why != "ignored"]
+        asked = {"ignored", *self.reserved.values()}
+        told = [f"Left out {listing(names)}: {why}." for why, names in reasons.items() if why not in asked]
         if not columns and self.request.needs_label:
             raise InputError(
                 " ".join(["No column is left to learn from.", *told, "Add some, or ignore fewer."])
@@ -208,7 +231,7 @@ class _Reading:
         options, count = self.options, len(self.tables)
         # The label is passed over several times, which is quicker once it is out of the matrix.
         cells = [replace(each, values=each.values.copy()) for each in cells]
-        if not self.given and options.task != "classify":
+        if not self.given and options.task in ("auto", "regress"):
             kind, unit = draft.infer_type(cells[:count])
             if options.task == "regress" or (kind == "number" and not _are_classes_with_unit(cells, unit)):
                 numbers = [
@@ -260,7 +283,7 @@ def _pieces(array: Array) -> Iterator[Array]:
     return (array[start : start + 4096] for start in range(0, len(array), 4096))
 
 
-def _groups(cells: Cells) -> tuple[Ids, list[str]]:
+def groups_of(cells: Cells) -> tuple[Ids, list[str]]:
     places, keys = cells.keyed
     used = sorted({keys[place] for place in np.unique(places)}, key=natural)
     spelled = dict(zip(keys, map(tidy, cells.texts if cells.texts is not None else keys), strict=False))

@@ -85,7 +85,8 @@ def conform(table: Table, schema: Schema, *, labelled: bool) -> None:
         trained = [f"column{place}" for place in range(1, schema.unnamed_columns + 1)]
         last = max(trained.index(column.name) for column in schema.columns)
         without_label = [name for name in trained if name != schema.label]
-        if last < trained.index(schema.label or trained[-1]) and last < len(table.names) < len(trained):
+        before_label = schema.label is None or last < trained.index(schema.label)
+        if before_label and last < len(table.names) < len(trained):
             pass  # Only columns after the last input are gone.
         elif len(table.names) == len(without_label):
             table.by_key = dict(zip(without_label, table.names, strict=True))
@@ -102,7 +103,7 @@ def conform(table: Table, schema: Schema, *, labelled: bool) -> None:
             f"{table.source} lacks {listing(absent)}, which the model reads.{hint} Add or rename the columns; "
             "their cells may be empty."
         )
-    if labelled and schema.label and table.find(schema.label) is None:
+    if labelled and schema.task != "anomaly" and schema.label and table.find(schema.label) is None:
         raise InputError(
             f"{table.source} lacks the label column {schema.label!r}.{nearest(schema.label, table.names)} "
             "Add or rename it."

@@ -21,6 +21,7 @@ from tierfed.data.transform import Scaled
 def batches(source: Any, schema: Schema, options: ReadOptions, *, labelled: bool) -> Iterator[Batch]:
     table = open_table(source, "the data frame", options, schema)
     sites.conform(table, schema, labelled=labelled)
+    labelled = labelled and bool(schema.label and table.find(schema.label))
     slots = input_slots(schema) + [label_slot(schema)] * labelled
     keys = {name: own for name in schema.keys if (own := table.find(name))}
     step = batch_rows(schema.input_shape)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import polars as pl
 
-from tierfed.core.arrays import Ids
+from tierfed.core.arrays import Floats, Ids
 from tierfed.data.tables.notation import Notation
 from tierfed.data.words import name_key
 
@@ -35,6 +35,12 @@ class Table:
     expected_rows: int = 0  # A guess, to reserve memory by.
     categorical: Collection[str] = ()  # Columns that the format itself types as categories.
     nested: Collection[str] = ()  # Columns of lists or raw bytes, which read as empty.
+    keys: Collection[
+        str
+    ] = ()  # Columns that say when and where a row was made. They are no inputs unless asked.
+    identity: str | None = None  # Of a table that grows, which must stay one data set.
+    # For a table that grows: given a purpose, a lot in [0, 1) for each row read, which the row keeps for good.
+    lots: Callable[[int], Floats] | None = None
     _plain: dict[str, bool] = field(default_factory=dict)
 
     @cached_property

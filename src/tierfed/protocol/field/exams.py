@@ -16,6 +16,13 @@ def marking(briefing: Briefing, exam: Exam, threshold: float) -> Marking:
     return Marking(rules[exam.scores], with_loss=not private)
 
 
+def for_threshold(briefing: Briefing) -> Exam:
+    """An autoencoder rebuilds the rows that it trained on better than new ones."""
+    job = briefing.job
+    fresh = job.task == "anomaly" and job.validation and not job.unit
+    return Exam(rows="validation" if fresh else "train", scores="detailed")
+
+
 def answer_length(briefing: Briefing, exams: tuple[Exam, ...]) -> int:
     """The last value is the CPU time that a device has spent, which would give its rows away unmasked."""
     return sum(len(marking(briefing, exam, 0).nothing) for exam in exams) + 1

@@ -1,0 +1,1 @@
+"""Readings over time, cut into windows: from tables, .npz files and WFDB records."""
