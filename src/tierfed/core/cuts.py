@@ -65,17 +65,36 @@ def turn_seconds(cut: Cut, uncut: Cut, load: Load, means: Means) -> float:
     return max((own + edge + 2 * one_way + waits) / load.in_flight, own, edge, one_way) + weights
 
 
-def choose_cut(cuts: Sequence[Cut], uncut: Cut, load: Load, means: Means) -> Cut:
+def choose_cut(cuts: Sequence[Cut], uncut: Cut, load: Load, means: Means, *, whole: bool = True) -> Cut:
     """The quickest that fits. Among those within a tenth of it, the deepest, which reveals least."""
-    fitting = [cut for cut in (*cuts, uncut) if load.memory(cut) <= means.memory]
+    choices = [*cuts, uncut] if whole else cuts
+    fitting = [cut for cut in choices if load.memory(cut) <= means.memory]
     if not fitting:
-        least = min((*cuts, uncut), key=load.memory)
+        least = min(choices, key=load.memory)
         raise InputError(
             f"No cut fits in {means.memory / 1e6:.3g} MB: the smallest, {least.name!r}, needs "
             f"{load.memory(least) / 1e6:.3g} MB. Lower batch_size or in_flight, or allow more memory."
         )
     seconds = [turn_seconds(cut, uncut, load, means) for cut in fitting]
     return [cut for cut, own in zip(fitting, seconds, strict=True) if own <= 1.1 * min(seconds)][-1]
+
+
+def shortlist(cuts: Sequence[Cut], uncut: Cut) -> list[Cut]:
+    """A few of `cuts` for devices to choose from, since each needs its own plans.
+
+    A deeper cut is worth its work only if it sends less, or if it costs next to nothing more.
+    """
+    kept = [cuts[0]]
+    for cut in cuts[1:]:
+        if (
+            cut.width <= kept[-1].width
+            and cut.flops <= 1.1 * kept[-1].flops
+            and cut.weights <= 1.1 * kept[-1].weights
+        ):
+            kept[-1] = cut
+        elif cut.width < kept[-1].width and cut.flops <= uncut.flops / 2:
+            kept.append(cut)
+    return [kept[place] for place in sorted({0, len(kept) // 2, len(kept) - 1})]
 
 
 def default_cut(cuts: Sequence[Cut], uncut: Cut) -> Cut:

@@ -7,11 +7,15 @@ from pydantic import BeforeValidator, Field
 
 from tierfed.core.data_options import Names, Options, listed
 from tierfed.core.job import Job
+from tierfed.core.split_options import SPLIT_METHODS
+
+Release = Literal["plain", "paillier", "activations", "labels"]
+_LEAST_BYTES = 12  # For each weight: its start, its present value and its gradient.
 
 
 class Policy(Options):
-    allow: Annotated[tuple[Literal["plain", "paillier"], ...], BeforeValidator(listed)] = Field(
-        (), description="Aggregations to allow besides masked: plain, paillier."
+    allow: Annotated[tuple[Release, ...], BeforeValidator(listed)] = Field(
+        (), description="What may leave besides masked sums: plain, paillier, activations, labels."
     )
     min_group: int = Field(3, ge=3, description="The fewest devices in any hidden sum.")
     max_epsilon: float | None = Field(
@@ -27,13 +31,18 @@ class Policy(Options):
     pinned_plans: Names = Field(
         (), description="SHA-256 of plans trusted to keep rows apart, for faster privacy."
     )
-    max_parameters: int = Field(2**29, ge=1, description="The largest model.")
+    max_parameters: int = Field(2**29, ge=1, description="The largest model, or slice of a split one.")
+    max_memory: float | None = Field(
+        None, gt=0, lt=2**40, description="Megabytes for weights, optimiser and activations: half of all."
+    )
     step_seconds: float = Field(60, gt=0, description="The longest that one step of a plan may take.")
 
     def objection(self, job: Job, parameters: int, *, has_plan: bool) -> str | None:
         """Why this device will not take a job, in words that its operator may see."""
-        if job.protection != "masked" and job.protection not in self.allow:
-            return f"its policy does not allow {job.protection} aggregation (--allow {job.protection})"
+        needs = [job.protection] * (job.protection != "masked") + _from_rows(job)
+        if refused := [need for need in needs if need not in self.allow]:
+            named = (need if need in _from_rows(job) else f"{need} aggregation" for need in refused)
+            return f"its policy does not allow {' or '.join(named)} (--allow {','.join(needs)})"
         if job.protection != "plain" and job.min_group < self.min_group:
             return f"its policy needs min_group {self.min_group}"
         most = self.max_epsilon or math.inf
@@ -46,7 +55,14 @@ class Policy(Options):
                 return f"its policy does not let it import {name} (--imports {name})"
         if parameters > self.max_parameters:
             return f"its policy allows at most {self.max_parameters:,} parameters"
+        if self.max_memory and _LEAST_BYTES * parameters > self.max_memory * 1e6:
+            return f"its policy allows at most {self.max_memory:g} MB of memory"
         return None
+
+
+def _from_rows(job: Job) -> list[str]:
+    """What a job sends for each row, and not as a sum."""
+    return ["activations", "labels"][: (job.method in SPLIT_METHODS) * (1 if job.method == "u-split" else 2)]
 
 
 def releases(job: Job) -> str:
@@ -59,4 +75,21 @@ def releases(job: Job) -> str:
     noise = "They get no privacy noise, so the model may remember rows."
     if job.unit:
         noise = f"All get noise, for epsilon {job.epsilon:g} at delta {job.delta:g} for each {job.unit}."
-    return f"It will send model updates, counts of rows, column statistics and scores, {how}. {noise} No row leaves."
+    sums = f"It will send model updates, counts of rows, column statistics and scores, {how}. {noise}"
+    return f"{sums} {_of_splitting(job) if job.method in SPLIT_METHODS else 'No row leaves.'}"
+
+
+def _of_splitting(job: Job) -> str:
+    if job.unit:
+        return (
+            "It will also send the edge a label and activations for each training row, once, with noise that "
+            "the same epsilon covers."
+        )
+    what = "activations and their gradients" if job.method == "u-split" else "activations and label"
+    risk = "rebuild rows, and guess labels," if job.method == "u-split" else "rebuild rows"
+    when = "Unless it is given the whole model, it" if job.cut == "auto" else "It"
+    relay = " The next device gets its layers as it leaves them." if job.method == "split" else ""
+    return (
+        f"{when} will also send each row's {what} IN THE CLEAR to the edge, which may {risk} from them. So "
+        f"the edge learns how many rows there are, and this device's update to the edge's layers.{relay}"
+    )

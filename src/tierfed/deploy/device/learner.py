@@ -1,6 +1,7 @@
 """A job's model on a device: as a checked plan, or in PyTorch where the device's policy names its factory."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Protocol
 
 from tierfed.core.arrays import Floats
@@ -10,9 +11,19 @@ from tierfed.core.policy import Policy
 from tierfed.core.work import Executor, Recipe
 from tierfed.data.fleet import Shards
 from tierfed.data.schema import Schema
+from tierfed.learn.plans.executor import PlanExecutor
+from tierfed.learn.plans.plan import Limits, Plan
+from tierfed.learn.plans.predictor import PlanPredictor
 from tierfed.learn.scoring import Predictor
 from tierfed.privacy.wire import Buffer, digest, require
 from tierfed.protocol.field.messages import Offer
+
+_RUNTIME = 2**28  # Bytes that a plan's process maps before it holds any model.
+
+
+def limits_of(policy: Policy) -> Limits:
+    limits = Limits(seconds=policy.step_seconds)
+    return replace(limits, memory=int(policy.max_memory * 1e6) + _RUNTIME) if policy.max_memory else limits
 
 
 class Learner(Protocol):
@@ -26,11 +37,8 @@ class Learner(Protocol):
 
 class PlanLearner:
     def __init__(self, offer: Offer, job: Job, policy: Policy, bundle: Buffer) -> None:
-        from tierfed.learn.plans.plan import Limits, Plan
-        from tierfed.learn.plans.predictor import PlanPredictor
-
         require(digest(bundle).hex() == offer.plan, "The plan is not the one that the operator signed.")
-        self._plan = plan = Plan(bytes(bundle), limits=Limits(seconds=policy.step_seconds))
+        self._plan = plan = Plan(bytes(bundle), limits=limits_of(policy))
         self.predictor, self._pinned = PlanPredictor(plan), plan.digest in policy.pinned_plans
         fits = (plan.size, plan.trainable, plan.dtype.name) == (offer.size, offer.trainable, offer.dtype)
         if not fits or (job.unit and plan.changes_buffers):
@@ -38,8 +46,6 @@ class PlanLearner:
             raise InputError("The plan does not fit its offer, or keeps statistics that would get no noise.")
 
     def executor(self, shards: Shards, recipe: Recipe, shifts: Floats | None) -> Executor:
-        from tierfed.learn.plans.executor import PlanExecutor
-
         return PlanExecutor(self._plan, shards, recipe, shifts, pinned=self._pinned)
 
     def close(self) -> None:

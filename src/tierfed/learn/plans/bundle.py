@@ -18,7 +18,8 @@ Shape = Annotated[tuple[Count, ...], Field(max_length=8)]
 Kind = Literal["float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"]
 # `batch` trains on two rows or more. `row` trains on one, where batch norm uses its running statistics.
 # `rows` gives a gradient for each row, and a device uses it only if it trusts this very plan.
-GraphName = Literal["batch", "row", "predict", "rows"]
+# The first layers of a split model also have `forward` and `forward row`, for their outputs in training.
+GraphName = Literal["batch", "row", "predict", "rows", "forward", "forward row"]
 
 
 class _Part(BaseModel):
@@ -42,7 +43,7 @@ class Mask(_Part):
 
 class Manifest(_Part):
     size: Count
-    trainable: Annotated[Count, Field(gt=0)]
+    trainable: Count
     kind: Literal["float32", "float64"]
     x: Rows
     y: Rows
@@ -53,16 +54,19 @@ class Manifest(_Part):
     has_batch_norm: bool
     changes_buffers: bool
     graphs: dict[GraphName, tuple[Mask, ...]]
+    inward: bool = False  # Whether training also gives the gradient of `x`, for the layers before these.
+    first_mask: Count = 0  # Uses of dropout in those layers.
 
     @model_validator(mode="after")
     def _whole(self) -> Self:
-        if self.trainable > self.size or not {"batch", "predict"} <= self.graphs.keys():
+        trains = self.trainable or self.inward or "forward" in self.graphs  # A part may have no weights.
+        if not trains or self.trainable > self.size or not {"batch", "predict"} <= self.graphs.keys():
             raise ValueError("its parts do not fit together")
         return self
 
 
 def pack(manifest: Manifest, tensors: bytes) -> bytes:
-    text = manifest.model_dump_json().encode()
+    text = manifest.model_dump_json(exclude_defaults=True).encode()
     return _PREFIX.pack(_MAGIC, VERSION, len(text)) + text + tensors
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tierfed.core.arrays import Floats
+from tierfed.core.arrays import Array, Floats, Ids
 from tierfed.core.work import Recipe
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
@@ -22,6 +22,12 @@ class Descent:
         self._second = np.zeros_like(weights) if adam else weights[:0]
         self._parts = [slice(start, start + _BLOCK) for start in range(0, len(weights), _BLOCK)]
         self._count = 0
+
+    def state(self) -> dict[str, Array]:
+        return {"first": self._first, "second": self._second, "count": np.array([self._count])}
+
+    def restore(self, first: Floats, second: Floats, count: Ids) -> None:
+        self._first[:], self._second[:], self._count = first, second, int(count[0])
 
     def step(self, gradient: Floats) -> None:
         """`gradient` is overwritten."""

@@ -7,6 +7,10 @@ class PlanError(TierfedError):
     """A plan was refused or stopped. The device is unharmed."""
 
 
+class PlanLost(PlanError):
+    """Its process ended in the middle of a turn. Doing the turn again may work."""
+
+
 class UnexportableError(InputError):
     """The model cannot be a plan, so only devices with PyTorch can train it."""
 

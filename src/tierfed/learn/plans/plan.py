@@ -91,18 +91,27 @@ class Plan:
         """Sole use of the process, with `weights` loaded. With `keep`, neither side will change them."""
         if weights.shape != (self.size,):
             raise PlanError(f"The plan is for {self.size:,} weights, and the model has {weights.size:,}.")
+        with self.running() as sandbox:
+            if self._held is not weights:
+                sandbox.ask("load", weights=weights.astype(self.dtype, copy=False))
+            self._held = weights if keep else None
+            yield sandbox
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Sandbox]:
+        """Sole use of the process, which is a new one if the last has ended."""
         with self._lock:
             if self._sandbox.process.poll() is not None:
                 self._sandbox.close()
                 self._sandbox = self._start()
-            if self._held is not weights:
-                self._sandbox.ask("load", weights=weights.astype(self.dtype, copy=False))
-            self._held = weights if keep else None
             yield self._sandbox
 
     def batch(self, x: Array, y: Array) -> dict[str, Any]:
         """Inputs and labels as the graphs take them."""
-        return {"x": _fitted(x, self.manifest.x, "input"), "y": _fitted(y, self.manifest.y, "label")}
+        return self.inputs(x) | {"y": _fitted(y, self.manifest.y, "label")}
+
+    def inputs(self, x: Array) -> dict[str, Any]:
+        return {"x": _fitted(x, self.manifest.x, "input")}
 
     def close(self) -> None:
         """Give back the process's memory. From another thread, this stops a running step with a PlanError."""

@@ -1,7 +1,8 @@
 """Runs a plan forward."""
 
 import math
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 
@@ -41,6 +42,9 @@ class PlanPredictor:
             if len(x) * math.prod(shape) * plan.dtype.itemsize > plan.limits.memory // 4:
                 raise PlanError("The plan was stopped: its outputs need more memory than this device allows.")
             expected["outputs"] = [plan.dtype.name, [len(x), *shape]]
-        with plan.holding(self._weights, keep=True) as sandbox:
-            reply = sandbox.ask("predict", expected, **plan.batch(x, y))
+        reply = self._ask("predict", expected, **plan.batch(x, y))
         return reply.get("outputs"), float(reply["loss"]) * len(x)
+
+    def _ask(self, do: str, expected: Mapping[str, Any] | None = None, **given: Any) -> Any:
+        with self._plan.holding(self._weights, keep=True) as sandbox:
+            return sandbox.ask(do, expected, **given)

@@ -74,18 +74,21 @@ class Sandbox:
         backstop = threading.Timer(min(_GRACE + runs * self._seconds, threading.TIMEOUT_MAX), process.kill)
         backstop.daemon = True
         backstop.start()
+        in_step = False
         try:
             with contextlib.suppress(BrokenPipeError):  # It may have said why before it stopped reading.
                 pipe.send(process.stdin, header, arrays)
             reply, layout = pipe.receive_header(process.stdout)
             if reply or layout != expected:
+                in_step = reply.get("goes on") is True and not layout
                 reason = str(reply.get("error", "its answer is not what was asked for"))[:200]
                 raise PlanError(f"The plan was {'refused' if do == 'open' else 'stopped'}: {reason}.")
             return pipe.receive_arrays(process.stdout, layout)
         except (EOFError, OSError, ValueError) as error:
             raise PlanError(f"The plan was stopped: {self._cause_of_death()}.") from error
         except BaseException:
-            self.close()  # A reply may be half read.
+            if not in_step:  # A reply may be half read.
+                self.close()
             raise
         finally:
             backstop.cancel()

@@ -28,6 +28,7 @@ from tierfed.learn.plans.descent import Descent
 from tierfed.learn.plans.errors import PlanError
 
 Arrays = dict[str, Array]
+Shapes = dict[str, tuple[int, ...]]
 _SMALL = 200_000  # Weights, below which waking other cores costs more than it saves.
 _LARGE = 2**24
 _SETTINGS = {
@@ -72,6 +73,7 @@ class Runner:
         small = manifest["size"] + len(parts) // 4 < _SMALL and len(manifest["x"]["shape"]) < 2
         self._threads = 1 if small else threads
         self._sessions: dict[str, tuple[Any, list[str], Arrays]] = {}
+        self._copies: dict[int, tuple[Floats, Descent | None]] = {}
 
     def _session(self, graph: str) -> tuple[Any, list[str], Arrays]:
         options = onnxruntime.SessionOptions()
@@ -91,10 +93,12 @@ class Runner:
     def _run(self, graph: str, wanted: dict[str, Any], keys: Keys, **given: Any) -> Arrays:
         _alarm(self._seconds)
         session, names, constants = self._sessions.get(graph) or self._session(graph)
-        given["weights"], rows = self._weights, len(given["x"])
+        given["weights"], rows, first = self._weights, len(given["x"]), self._manifest["first_mask"]
         for mask in self._manifest["graphs"][graph]:
             shape = tuple(a * rows + b for a, b in mask["sides"])
-            given[f"mask{mask['number']}"] = dropout_masks(keys, mask["number"], shape, mask["rate"])[0]
+            given[f"mask{mask['number']}"] = dropout_masks(keys, first + mask["number"], shape, mask["rate"])[
+                0
+            ]
         inputs = constants | {name: given[name] for name in names}
         results = dict(zip(wanted, session.run(list(wanted), inputs), strict=True))
         for name, result in results.items():
@@ -107,6 +111,7 @@ class Runner:
 
     def load(self, weights: Floats) -> None:
         self._weights = weights
+        self._descent: Descent | None = None
 
     def read(self) -> Arrays:
         return {"weights": self._weights}
@@ -114,24 +119,41 @@ class Runner:
     def begin(self, recipe: dict[str, Any], lr: float, drift: Floats | None = None) -> None:
         self._descent = Descent(Recipe(**recipe), lr, self._weights[: self._manifest["trainable"]], drift)
 
+    def suspend(self) -> Arrays:
+        """All that another process needs to go on, by `load`, `begin` and `resume`."""
+        return self.read() | (self._descent.state() if self._descent else {})
+
+    def resume(self, first: Floats, second: Floats, count: Ids) -> None:
+        assert self._descent
+        self._descent.restore(first, second, count)
+
     def step(self, x: Array, y: Array, keys: Keys, shift: Floats) -> Arrays:
-        """The loss, gradient and new buffers for one batch."""
+        """The loss, gradients and new buffers for one batch."""
         trainable = self._manifest["trainable"]
-        wanted: dict[str, tuple[int, ...]] = {"loss": (), "gradient": (trainable,)}
-        if trainable < len(self._weights):
-            wanted["buffers"] = (len(self._weights) - trainable,)
+        sides = {"gradient": trainable, "buffers": len(self._weights) - trainable}
+        wanted: Shapes = {"loss": (), **{name: (side,) for name, side in sides.items() if side}}
+        wanted |= {"inward": x.shape} if self._manifest["inward"] else {}
         return self._run(self._training(len(x)), wanted, keys, x=x, y=y, shift=shift)
+
+    def learn(self, x: Array, y: Array, keys: Keys, shift: Floats) -> Arrays:
+        """Train on one batch."""
+        found = self.step(x, y, keys, shift)
+        if self._descent and "gradient" in found:
+            self._descent.step(found.pop("gradient"))
+        if "buffers" in found:
+            self._weights[self._manifest["trainable"] :] = found.pop("buffers")
+        return found
+
+    def forward(self, x: Array, keys: Keys) -> Arrays:
+        graph = "forward row" if self._training(len(x)) == "row" else "forward"
+        return self._run(graph, {"outputs": (len(x), *self._manifest["y"]["shape"])}, keys, x=x)
 
     def steps(self, x: Array, y: Array, sizes: Ids, keys: Keys, shift: Floats) -> Arrays:
         """Train on batches that lie end to end."""
         losses, end = np.empty(len(sizes)), 0
         for i, size in enumerate(sizes.tolist()):
             batch = slice(end, end := end + size)
-            found = self.step(x[batch], y[batch], keys[i : i + 1], shift)
-            losses[i] = found["loss"]
-            self._descent.step(found.pop("gradient"))
-            if "buffers" in found:
-                self._weights[self._manifest["trainable"] :] = found["buffers"]
+            losses[i] = self.learn(x[batch], y[batch], keys[i : i + 1], shift)["loss"]
         return {"losses": losses}
 
     def gradients(self, x: Array, y: Array, keys: Keys, together: bool) -> Arrays:
@@ -157,11 +179,24 @@ class Runner:
         x, y = (np.zeros((1, *self._manifest[n]["shape"]), self._manifest[n]["kind"]) for n in "xy")
         self.step(x, y, np.zeros(1, np.uint64), np.zeros(self._manifest["shift"], self._kind))
 
-    def predict(self, x: Array, y: Array) -> Arrays:
-        wanted: dict[str, tuple[int, ...]] = {"loss": ()}
+    def predict(self, x: Array, y: Array | None = None) -> Arrays:
+        if y is None:  # Layers that others follow have no loss to tell.
+            y = np.zeros((len(x), *self._manifest["y"]["shape"]), self._manifest["y"]["kind"])
+        wanted: Shapes = {"loss": ()}
         if self._manifest["outputs"] is not None:
             wanted["outputs"] = (len(x), *self._manifest["outputs"])
         return self._run("predict", wanted, np.zeros(1, np.uint64), x=x, y=y)
+
+    def on_copy(self, copy: int, do: str, **given: Any) -> Arrays | None:
+        """A request on one of several copies of the weights, as an edge keeps one for each device."""
+        held = self._copies.pop(copy, (np.zeros(0), None))
+        if do == "drop":
+            return None
+        self._weights, self._descent = held
+        reply: Arrays | None = getattr(self, do)(**given)
+        self._copies[copy] = self._weights, self._descent
+        self.load(np.zeros(0))
+        return reply
 
 
 def _reason(error: Exception) -> str:
@@ -175,6 +210,11 @@ def _reason(error: Exception) -> str:
     return f"onnxruntime could not run it ({type(error).__name__})"
 
 
+def _unhurried(reply: Arrays | None) -> Arrays:
+    _alarm(0)
+    return reply or {}
+
+
 def serve() -> None:
     requests, replies = sys.stdin.buffer, pipe.reply_stream()
     np.seterr(all="ignore")
@@ -182,13 +222,16 @@ def serve() -> None:
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             header, layout = pipe.receive_header(requests)
+            goes_on = False
             try:
-                reply = getattr(runner, header.pop("do"))(**header, **pipe.receive_arrays(requests, layout))
+                given = header | pipe.receive_arrays(requests, layout)
+                goes_on = "copy" in given  # One device's bad batch must not end the others' turns.
+                reply = runner.on_copy(**given) if goes_on else getattr(runner, given.pop("do"))(**given)
+                pipe.send(replies, {}, _unhurried(reply))
             except Exception as error:
-                pipe.send(replies, {"error": _reason(error)}, {})
-                return
-            _alarm(0)
-            pipe.send(replies, {}, reply or {})
+                pipe.send(replies, {"error": _reason(error), "goes on": goes_on}, _unhurried(None))
+                if not goes_on:
+                    return
 
 
 if __name__ == "__main__":

@@ -31,18 +31,31 @@ _WORTH_BATCHING = 2**15  # Weights, past which moving a record's gradient costs 
 _ONE_AT_A_TIME = threading.Lock()  # The choice of kernels below is the whole process's.
 
 
-def export_plan(network: Network, objective: Objective, x: Array, y: Array, *, shift: bool) -> bytes:
+def export_plan(
+    network: Network,
+    objective: Objective,
+    x: Array,
+    y: Array,
+    *,
+    shift: bool,
+    inward: bool = False,
+    first_mask: int = 0,
+    predicting: Network | None = None,
+) -> bytes:
     """A plan that trains and predicts as PyTorch does, on batches of any size of rows like `x` and `y`.
 
     The rows only show types and shapes and test the result. Neither they nor the weights are in the plan.
+    For a part of a split model, the objective may be `steps.ONWARD`, and `predicting` the same part as
+    traced out of training. `inward` and `first_mask` are as in `Manifest`.
     """
     if network.device.type != "cpu":
         network = Network(network.module)
     try:
         with warnings.catch_warnings(action="ignore"), torch.enable_grad(), _plain_kernels():
-            manifest, tensors = _Export(network, objective, x, y, shift).parts()
+            manifest, tensors = _Export(network, objective, x, y, shift, inward).parts(predicting or network)
+            manifest = manifest.model_copy(update={"first_mask": first_mask})
             bundle = pack(manifest, save(tensors))
-            if not verify(bundle, network, objective, x, y):
+            if not verify(bundle, network, predicting or network, objective, x, y):
                 del manifest.graphs["rows"], tensors["rows"]
                 bundle = pack(manifest, save(tensors))
     except UnexportableError:
@@ -68,11 +81,13 @@ def _plain_kernels() -> Iterator[None]:
 
 
 class _Export:
-    def __init__(self, network: Network, objective: Objective, x: Array, y: Array, shift: bool) -> None:
+    def __init__(
+        self, network: Network, objective: Objective, x: Array, y: Array, shift: bool, inward: bool
+    ) -> None:
         for slot in network.parameters:
             if (dtype := network.module.get_parameter(slot.name).dtype) != network.dtype:
                 raise UnexportableError(f"{slot.name} is {str(dtype).removeprefix('torch.')}")
-        self._network, self._objective, self._shift = network, objective, shift
+        self._network, self._objective, self._shift, self._inward = network, objective, shift, inward
         self._weights, self._x, self._y = (
             torch.from_numpy(network.read()),
             network.tensor(x),
@@ -83,10 +98,10 @@ class _Export:
         self._convolves = any(isinstance(layer, _ConvNd) for layer in network.module.modules())
         self._masks: dict[GraphName, tuple[Mask, ...]] = {}
 
-    def parts(self) -> tuple[Manifest, dict[str, Array]]:
+    def parts(self, predicting: Network) -> tuple[Manifest, dict[str, Array]]:
         network, objective, x, y = self._network, self._objective, self._x, self._y
-        module = steps.replica(network, training=False)
-        scores = self._add("predict", steps.prediction(network, objective, module), _SIZES).outputs.get(
+        module = steps.replica(predicting, training=False)
+        scores = self._add("predict", steps.prediction(predicting, objective, module), _SIZES).outputs.get(
             "outputs"
         )
         outputs = scores.shape[1:] if scores else None
@@ -94,16 +109,20 @@ class _Export:
         classes = outputs[0] if shifted and outputs and outputs[0] > 1 else 0
         extra = {"shift": torch.zeros(classes, dtype=network.dtype)} if classes else {}
 
-        module = steps.replica(network, training=True)
-        self._add("batch", steps.training(network, objective, module), _SIZES, **extra)
+        module, onward = steps.replica(network, training=True), objective is steps.ONWARD
+        self._add("batch", steps.training(network, objective, module, inward=self._inward), _SIZES, **extra)
+        if onward:
+            self._add("forward", steps.forward(network, module), _SIZES)
         # A model that cannot take one row in PyTorch, as after `squeeze()`, gets by with the other graph.
         with contextlib.suppress(RuntimeError, ValueError, IndexError):
             module = steps.replica(network, training=True, one_row=True)
-            self._add("row", steps.training(network, objective, module), (1,), **extra)
+            self._add("row", steps.training(network, objective, module, inward=self._inward), (1,), **extra)
+            if onward:
+                self._add("forward row", steps.forward(network, module), (1,))
         plain = not (network.has_batch_norm or network.buffers or self._masks["batch"] or self._convolves)
         # vmap gives each row's padding index a gradient, where PyTorch gives it none.
         plain &= all(getattr(layer, "padding_idx", None) is None for layer in module.modules())
-        if plain and network.trainable <= _WORTH_BATCHING:
+        if plain and network.trainable <= _WORTH_BATCHING and not (onward or self._inward):
             with contextlib.suppress(RuntimeError, UnexportableError):  # It is only a quicker way.
                 self._add("rows", steps.row_gradients(network, objective, module), _SIZES)
         manifest = Manifest(
@@ -119,6 +138,7 @@ class _Export:
             has_batch_norm=network.has_batch_norm,
             changes_buffers=self._changes_buffers(),
             graphs=self._masks,
+            inward=self._inward,
         )
         return manifest, self._tensors
 

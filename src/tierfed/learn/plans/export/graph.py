@@ -57,6 +57,7 @@ class Graph:
         if not isinstance(item, Varying):
             return self.literal(item, kind)
         rows = self("Cast", self("Reshape", self._rows(), self.literal([])), to=KINDS[kind])
+        rows = self("Mul", rows, rows) if abs(item.power) == 2 else rows
         if item.power < 0 or item.scale != 1:
             rows = self("Div" if item.power < 0 else "Mul", self.literal(item.scale, kind), rows)
         return self("Add", rows, self.literal(item.offset, kind)) if item.offset else rows

@@ -14,6 +14,16 @@ from tierfed.learn.step import Objective, scores_of
 Step = Callable[..., dict[str, Tensor]]
 
 
+def _onward(outputs: Any, y: Tensor) -> Tensor:
+    values, penalty = outputs if isinstance(outputs, tuple) else (outputs, 0)
+    loss: Tensor = (values * y).sum() + penalty
+    return loss
+
+
+# For layers that others follow. With the gradient of their outputs as `y`, this has the whole loss's gradient.
+ONWARD = Objective(_onward)
+
+
 def replica(network: Network, *, training: bool, one_row: bool = False) -> nn.Module:
     module = network.replica(training=training).cpu()
     for layer in module.modules():
@@ -24,7 +34,7 @@ def replica(network: Network, *, training: bool, one_row: bool = False) -> nn.Mo
 
 def _state(network: Network, weights: Tensor) -> dict[str, Tensor]:
     slots, state = network.parameters + network.buffers, {}
-    parts = weights.split([slot.span.stop - slot.span.start for slot in slots])
+    parts = weights.split([slot.span.stop - slot.span.start for slot in slots]) if slots else ()
     for slot, part in zip(slots, parts, strict=True):
         values = part.view(slot.shape).clone()
         if slot.span.start < network.trainable:
@@ -40,18 +50,35 @@ def _flat(tensors: Any, dtype: torch.dtype) -> Tensor:
     return torch.cat([tensor.reshape(-1).to(dtype) for tensor in tensors])
 
 
-def training(network: Network, objective: Objective, module: nn.Module) -> Step:
+def _new_buffers(network: Network, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    if network.size == network.trainable:
+        return {}
+    pairs = ((state[slot.name], network.module.get_buffer(slot.name)) for slot in network.buffers)
+    changed = (new if origin.is_floating_point() else new - origin for new, origin in pairs)
+    return {"buffers": _flat(changed, network.dtype)}
+
+
+def gradients_of(loss: Tensor, leaves: list[Tensor]) -> list[Tensor]:
+    return list(torch.autograd.grad(loss, leaves, materialize_grads=True)) if leaves else []
+
+
+def training(network: Network, objective: Objective, module: nn.Module, *, inward: bool = False) -> Step:
     def step(weights: Tensor, x: Tensor, y: Tensor, shift: Tensor | None = None) -> dict[str, Tensor]:
-        state = _state(network, weights)
+        state, x = _state(network, weights), x.clone().requires_grad_() if inward else x
         parameters = [state[slot.name].requires_grad_() for slot in network.parameters]
         loss = objective.of_batch(functional_call(module, state, (x,)), y, shift)
-        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        results = {"loss": loss.to(network.dtype), "gradient": _flat(gradients, network.dtype)}
-        if network.size > network.trainable:
-            pairs = ((state[slot.name], network.module.get_buffer(slot.name)) for slot in network.buffers)
-            changed = (new if origin.is_floating_point() else new - origin for new, origin in pairs)
-            results["buffers"] = _flat(changed, network.dtype)
-        return results
+        gradients = gradients_of(loss, parameters + [x] * inward)
+        results = {"loss": loss.to(network.dtype)} | ({"inward": gradients.pop()} if inward else {})
+        results |= {"gradient": _flat(gradients, network.dtype)} if gradients else {}
+        return results | _new_buffers(network, state)
+
+    return step
+
+
+def forward(network: Network, module: nn.Module) -> Step:
+    @torch.no_grad()
+    def step(weights: Tensor, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        return {"outputs": scores_of(functional_call(module, _state(network, weights), (x,)))}
 
     return step
 

@@ -184,6 +184,9 @@ def generalised(small: Any, large: Any, sizes: tuple[int, ...]) -> Any:
     if small == large or (small != small and large != large):
         return small
     if isinstance(small, int | float) and isinstance(large, int | float):
+        for power in (2, -2):  # As in a mean over pairs of rows.
+            if math.isclose(small / sizes[0] ** power, large / sizes[1] ** power):
+                return Varying(small / sizes[0] ** power, power=power)
         slope = (large - small) / (sizes[1] - sizes[0])
         if slope.is_integer() and float(small).is_integer():
             return Varying(int(slope), int(small - slope * sizes[0]))

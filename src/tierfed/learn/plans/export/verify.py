@@ -1,6 +1,6 @@
 """Holds a new plan against PyTorch, on other weights and batch sizes than it was recorded with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from tierfed.learn.plans.export import steps
 from tierfed.learn.plans.export.randomness import given_masks
 from tierfed.learn.plans.plan import Limits, Plan
 from tierfed.learn.plans.predictor import PlanPredictor
-from tierfed.learn.step import Objective
+from tierfed.learn.step import Objective, scores_of
 
 _ROWS = 17
 _DRAWN = 65521  # Random numbers for a layer, repeated if it is larger. A prime, so that rows still differ.
@@ -22,11 +22,14 @@ _TOLERANCE = 1e-3
 # A ReLU that rounds to the other side of zero can move a deep model's gradient by a percent. So after a
 # miss, other weights are tried, and a result may be off by as much as PyTorch's own is when they are nudged.
 _NUDGES = (0, 1e-5, 1e-5)
+_INWARD, _ONWARD = "the gradient of its input", "its output in training"
 
 Results = dict[str, Any]
 
 
-def verify(bundle: bytes, network: Network, objective: Objective, x: Array, y: Array) -> bool:
+def verify(
+    bundle: bytes, network: Network, predicting: Network, objective: Objective, x: Array, y: Array
+) -> bool:
     """Raises UnexportableError if the plan is wrong. False if only its optional `rows` graph is."""
     random, chosen = np.random.default_rng(0), np.arange(_ROWS) % len(x)
     x, y = x[chosen], y[chosen]
@@ -34,7 +37,7 @@ def verify(bundle: bytes, network: Network, objective: Objective, x: Array, y: A
         x = x + random.uniform(0, 0.4, x.shape).astype(x.dtype)
     with Plan(bundle, limits=Limits(seconds=600)) as plan:
         shift = random.standard_normal(plan.manifest.shift).astype(plan.dtype)
-        trial = _Trial(plan, network, objective, x, y, shift)
+        trial = _Trial(plan, network, predicting, objective, x, y, shift)
         for nudge in _NUDGES:
             # Weights that start at zero would hide whatever lies behind them.
             weights = _moved(network, network.read(), 0.05, random)
@@ -62,6 +65,7 @@ def _distance(a: Any, b: Any = None) -> float:
 class _Trial:
     plan: Plan
     network: Network
+    predicting: Network
     objective: Objective
     x: Array
     y: Array
@@ -102,24 +106,36 @@ class _Trial:
 
     def _step(self, weights: Floats, rows: int) -> Results:
         plan, kind = self.plan, self.plan.dtype.name
-        layout = {"loss": [kind, []], "gradient": [kind, [plan.trainable]]}
-        layout |= {"buffers": [kind, [plan.size - plan.trainable]]} if plan.size > plan.trainable else {}
+        buffers = {"buffers": [kind, [plan.size - plan.trainable]]} if plan.size > plan.trainable else {}
+        layout = {"loss": [kind, []]} | buffers
+        layout |= {"gradient": [kind, [plan.trainable]]} if plan.trainable else {}
+        layout |= {"inward": [kind, [rows, *self.x.shape[1:]]]} if plan.manifest.inward else {}
         with plan.holding(weights, keep=True) as sandbox:
             batch = plan.batch(self.x[:rows], self.y[:rows])
             found = sandbox.ask("step", layout, **batch, keys=derive(rows), shift=self.shift)
+            more = {_INWARD: found["inward"]} if plan.manifest.inward else {}
+            if "forward" in plan.manifest.graphs:
+                layout = {"outputs": [kind, [rows, *self.y.shape[1:]]]}
+                more[_ONWARD] = sandbox.ask("forward", layout, x=batch["x"], keys=derive(rows))["outputs"]
         gradients = [found["gradient"][slot.span] for slot in self.network.parameters]
-        return self._named(found["loss"], gradients, found.get("buffers"))
+        return self._named(found["loss"], gradients, found.get("buffers")) | more
 
     def _true_step(self, weights: Floats, rows: int) -> Results:
         network, shift = self.network, torch.from_numpy(self.shift) if len(self.shift) else None
         module = network.write(steps.replica(network, training=True, one_row=rows == 1), weights)
-        with given_masks(lambda site: site.masks(derive(rows))[0]):
-            outputs = module(network.tensor(self.x[:rows]))
+        manifest, x = self.plan.manifest, network.tensor(self.x[:rows])
+        first, keys = manifest.first_mask, derive(rows)
+        with given_masks(lambda site: replace(site, number=first + site.number).masks(keys)[0]):
+            outputs = module(x.requires_grad_(manifest.inward))
             loss = self.objective.of_batch(outputs, network.labels(self.y[:rows]), shift)
         parameters = [module.get_parameter(slot.name) for slot in network.parameters]
-        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        gradients = steps.gradients_of(loss, [*parameters, *[x] * manifest.inward])
+        more = {_INWARD: gradients.pop().numpy()} if manifest.inward else {}
+        more |= {_ONWARD: scores_of(outputs).detach().numpy()} if "forward" in manifest.graphs else {}
         buffers = network.read(module)[network.trainable :] if network.buffers else None
-        return self._named(loss.item(), [gradient.to_dense().numpy() for gradient in gradients], buffers)
+        return (
+            self._named(loss.item(), [gradient.to_dense().numpy() for gradient in gradients], buffers) | more
+        )
 
     def _prediction(self, weights: Floats) -> Results:
         scores, loss, _ = PlanPredictor(self.plan).load(weights).outputs_and_loss(self.x, self.y)
@@ -127,7 +143,7 @@ class _Trial:
 
     @torch.no_grad()
     def _true_prediction(self, weights: Floats) -> Results:
-        network = self.network
+        network = self.predicting
         outputs = network.write(steps.replica(network, training=False), weights)(network.tensor(self.x))
         results = {"its loss in prediction": self.objective.of_batch(outputs, network.labels(self.y)).item()}
         scores = steps.scores_by_row(outputs, _ROWS)
