@@ -1,0 +1,75 @@
+"""Which device holds which layers in a step, and who is summed with whom.
+
+A device uploads only the layers that it holds. So a group has one cut, and a cut is given to enough devices
+for a group or to none: a sum in which some layer came from one device alone would show that device's update.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tierfed.core.job import Job
+from tierfed.protocol.field.messages import Ask, Offer, Seat, Task
+from tierfed.protocol.groups import Group
+from tierfed.protocol.questions import groups_for
+
+
+def granted(wishes: Mapping[int, int], fewest: int) -> dict[int, int]:
+    """Each device's cut: its wish, or a shallower one, which it can also hold, so that `fewest` share each.
+
+    >>> granted({1: 0, 2: 0, 3: 1, 4: 2, 5: 2, 6: 2}, 3)
+    {1: 0, 2: 0, 3: 0, 4: 2, 5: 2, 6: 2}
+    """
+    order = sorted(wishes, key=lambda device: (wishes[device], device))
+    cuts, start = {}, 0
+    while start < len(order):
+        cut, end = wishes[order[start]], start + fewest
+        while end < len(order) and wishes[order[end]] == cut:
+            end += 1
+        end = len(order) if len(order) - end < fewest else end
+        cuts |= dict.fromkeys(order[start:end], cut)
+        start = end
+    return cuts
+
+
+def groups_by_cut(
+    job: Job, edges: Mapping[int, int], cuts: Mapping[int, int | None], *, statistics: bool
+) -> list[Group]:
+    """The groups of the devices in `edges`."""
+    alike: dict[int | None, list[int]] = {}
+    for device in edges:
+        alike.setdefault(None if statistics else cuts.get(device), []).append(device)
+    return [
+        group
+        for devices in alike.values()
+        for group in groups_for(
+            job, np.array(devices), np.array([edges[d] for d in devices]), statistics=statistics
+        )
+    ]
+
+
+def edge_groups(job: Job, task: Task, own: list[int], devices: list[int], turn: int) -> list[list[int]]:
+    """An edge's groups in a turn, from those `devices` of its `own` that are there."""
+    if job.method == "split" and not task.ask.statistics:
+        in_order = [seat.device for seat in sorted(task.seats, key=lambda s: s.slot) if seat.device in own]
+        return [[in_order[turn % len(own)]]]
+    cuts = {seat.device: seat.cut for seat in task.seats}
+    groups = groups_by_cut(job, dict.fromkeys(devices, 0), cuts, statistics=task.ask.statistics)
+    return [group.devices.tolist() for group in groups]
+
+
+def turns(ask: Ask, seat: Seat) -> int:
+    """How many turns a step has at a seat's edge."""
+    return ask.turns * seat.relay
+
+
+def narrowed(offer: Offer, ask: Ask, seat: Seat) -> Ask:
+    """A step as one seat sees it."""
+    if offer.split is None or seat.cut is None or ask.statistics:
+        return ask
+    return ask.model_copy(update={"length": ask.length - offer.size + offer.split.cuts[seat.cut].size})
+
+
+def smallest(offer: Offer) -> int:
+    """The fewest weights that a device can hold in a job."""
+    return min(cut.size for cut in offer.split.cuts) if offer.split else offer.size
