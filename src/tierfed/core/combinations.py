@@ -1,19 +1,10 @@
 """Which options go together. The checks, the table in the manual and its tests all come from here."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 from tierfed.core.errors import InputError
 from tierfed.core.job import SIMULATED, Job
+from tierfed.core.refusal import Refusal
 from tierfed.core.split_options import SPLIT_METHODS
-
-
-@dataclass(frozen=True)
-class Refusal:
-    what: str
-    applies: Callable[[Job], object]
-    why: str
-    way_out: str
+from tierfed.core.split_refusals import SPLIT_REFUSALS
 
 
 def _secure(job: Job) -> bool:
@@ -138,8 +129,8 @@ REFUSALS = (
         "Set buffer_size instead",
     ),
     Refusal(
-        "int8 with masked or paillier aggregation",
-        lambda job: job.compress == "int8" and _secure(job),
+        "int8 with masked or paillier aggregation, unless for a split method's activations",
+        lambda job: job.compress == "int8" and _secure(job) and job.method not in SPLIT_METHODS,
         "hidden sums need wide integers on one scale, so no bytes would be saved",
         "Leave out compress, or set aggregation to plain",
     ),
@@ -211,6 +202,13 @@ REFUSALS = (
         "secret batches have no fixed size",
         "Leave out executor",
     ),
+    Refusal(
+        "task anomaly with personalize_epochs",
+        lambda job: job.task == "anomaly" and job.personalize_epochs,
+        "the agreed threshold fits only the shared model",
+        "Let each site train its own run, with init_from",
+    ),
+    *SPLIT_REFUSALS,
 )
 
 

@@ -15,7 +15,7 @@ Kind = Literal["learn", "forward", "backward"]
 Reply = tuple[Floats, float]  # Values for the cut, and the loss if the edge worked one out.
 
 
-class Piece(Protocol):
+class Front(Protocol):
     """A part of a model, with its optimiser."""
 
     def forward(self, x: Array, key: Keys) -> Floats:
@@ -24,8 +24,20 @@ class Piece(Protocol):
     def backward(self, x: Array, gradient: Floats, key: Keys) -> Floats | None:
         """Run `x` on the weights of now, and step. Returns the gradient at `x`, unless it is the front."""
 
+
+class Piece(Front, Protocol):
     def learn(self, x: Floats, y: Array, key: Keys) -> tuple[float, Floats]:
         """The last part's step. Returns the loss, and the gradient at `x`."""
+
+
+class Unchanged:
+    """The front of a device whose rows are activations already."""
+
+    def forward(self, x: Array, key: Keys) -> Floats:
+        return x
+
+    def backward(self, x: Array, gradient: Floats, key: Keys) -> None:
+        pass
 
 
 class Awaited(Protocol):
@@ -76,7 +88,7 @@ def run_steps(steps: Sequence[Step], phases: Sequence[Callable[[Step], object]],
 def train_turn(
     steps: Sequence[Step],
     batch: Callable[[Ids], tuple[Array, Array]],
-    front: Piece,
+    front: Front,
     head: Piece | None,
     link: Link,
     in_flight: int,

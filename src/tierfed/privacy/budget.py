@@ -7,7 +7,8 @@ from typing import Any
 
 from tierfed.core.job import Job
 from tierfed.core.work import PrivateSteps
-from tierfed.privacy.accounting import Charge, calibrate, shared_noise
+from tierfed.privacy.accounting import Charge, calibrate, epsilon, shared_noise
+from tierfed.privacy.activations import Release
 
 
 class Question(Enum):
@@ -32,6 +33,7 @@ class Budget:
     plan: tuple[Charge, ...]  # The most that any one device pays.
     upload: Charge | None = None
     steps: PrivateSteps | None = None
+    release: Release | None = None  # In place of those two, for a split method.
 
     @classmethod
     def of(cls, job: Job, whole: float | None = None) -> "Budget":
@@ -61,6 +63,17 @@ class Budget:
         )
         return replace(self, job=job, plan=plan(noise), upload=Charge(noise, rate, steps), steps=private)
 
+    def with_release(self, job: Job, questions: list[Question]) -> "Budget":
+        """Give each device's one table of activations and labels all that `questions` leave."""
+        assert job.epsilon and job.delta
+        count = self.question(Question.CENSUS)
+
+        def plan(noise: float) -> tuple[Charge, ...]:
+            return *map(self.question, questions), *Release.at(noise, count).charges
+
+        noise = calibrate(plan, job.epsilon, job.delta)
+        return replace(self, job=job, plan=plan(noise), release=Release.at(noise, count))
+
     @property
     def shares_noise(self) -> bool:
         return self.job.unit == "device" and self.job.protection == "masked"
@@ -73,6 +86,16 @@ class Budget:
 
         fewest = threshold(group_size, self.job.min_group)
         return shared_noise(charge.noise, survivors=fewest, colluders=self.job.colluders)
+
+    def _by_part(self) -> dict[str, Any]:
+        """What a split method's activations, and its labels, would cost if they alone were released."""
+        if not (cost := self.release):
+            return {}
+        assert self.job.delta
+        return {
+            "activations_epsilon": epsilon([cost.count, cost.activations], self.job.delta),
+            "labels_epsilon": epsilon([cost.count, cost.labels], self.job.delta),
+        }
 
     def statement(self, spent: float, lifetime: float | None) -> dict[str, Any]:
         job = self.job
@@ -87,12 +110,13 @@ class Budget:
             against = "the edges, the cloud, other devices and anyone who sees the model, even all together"
         public = ["the names and types of columns", "the label's possible values", "which devices there are"]
         public += ["how long they compute", *["the starting model and its schema"] * bool(job.init_from)]
+        noised = self.release.activations if self.release else self.upload
         return {
             "epsilon": spent,
             "delta": job.delta,
             "unit": job.unit,
             "against": against,
             "not_covered": [*public, "any separate test data"],
-            "noise_multiplier": self.upload.noise if self.upload else None,
+            "noise_multiplier": noised.noise if noised else None,
             "lifetime_epsilon": lifetime,
-        }
+        } | self._by_part()

@@ -13,6 +13,8 @@ from tierfed.core.job import Job
 from tierfed.core.marking import Rule
 from tierfed.core.metrics import Classes
 from tierfed.core.skew import logit_shifts
+from tierfed.core.split_defaults import for_splitting
+from tierfed.core.split_options import SPLIT_METHODS
 from tierfed.core.work import Recipe
 from tierfed.data.fleet import Shards
 from tierfed.data.schema import Schema
@@ -58,9 +60,8 @@ class Agreement:
         counts, devices = np.maximum(counts, 0), 1 if job.method == "pooled" else devices
         rows = None if job.unit == "device" else float(max(counts.sum(), devices))
         classes = counts.tolist() if schema.task == "classify" else []
-        job = settle(
-            job, Census(schema.kind, schema.input_shape, classes, rows, devices), own_loss=terms.own_loss
-        )
+        census = Census(schema.kind, schema.input_shape, classes, rows, devices)
+        job = settle(for_splitting(job, census), census, own_loss=terms.own_loss)
         if job.delta and not terms.delta_given:  # A delta above 1 / units would allow a whole unit to leak.
             job = job.model_copy(
                 update={"delta": min(job.delta, 10.0 ** -math.ceil(math.log10(rows or devices)))}
@@ -74,6 +75,8 @@ class Agreement:
         questions = [Question.SCALING] * terms.scaling_questions + [Question.CENSUS]
         questions += [Question.THRESHOLD] * tunes + [Question.SCORES] * terms.asks_scores
         questions += [Question.COMPARISON] * terms.compares
+        if job.method in SPLIT_METHODS:
+            return cls(job, counts, tunes, Budget.of(job, terms.whole_noise).with_release(job, questions))
         # A server chooses the cohort, so being left out of one is no secret, and earns no amplification.
         uploads = most_invitations(job.rounds, devices, job.devices_per_round) * job.edge_rounds
         budget = Budget.of(job, terms.whole_noise).with_training(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from tierfed.core.errors import InputError
 from tierfed.core.job import Job
 from tierfed.core.runs import RunFolder
 from tierfed.data.identity import identities
-from tierfed.data.load import load
+from tierfed.data.load import Loaded, load
 from tierfed.data.schema import Schema
 from tierfed.learn.saved import SavedModel
 from tierfed.learn.starting import starting_point
@@ -20,6 +20,9 @@ from tierfed.learn.step import Loss
 from tierfed.privacy.guard import check_lifetime_budgets, lifetime_budgets
 from tierfed.privacy.ledger import default_path
 from tierfed.protocol.agreement import Terms
+
+if TYPE_CHECKING:
+    from tierfed.data.vertical import Joined
 
 _FEWEST_PRIVATE = 10
 
@@ -35,22 +38,37 @@ class Given:
     method: type | None = None
 
 
+def read_data(
+    job: Job, sources: list[Any], test: Any, known: Schema | None
+) -> tuple[Loaded, "Joined | None"]:
+    if job.method != "vertical":
+        return load(sources, job, test=test, private=job.unit is not None, schema=known), None
+    from tierfed.data.vertical import join
+
+    joined = join(sources, job, job.id_column, test, known)
+    return joined.loaded, joined
+
+
 class Inputs:
     def __init__(self, job: Job, given: Given, known: Schema | None = None) -> None:
         self._delta_given, self._given = job.delta is not None, given
         combinations.check(job := before_reading(job))
         start = SavedModel(Path(job.init_from)) if job.init_from else None
         known = known or (start.schema if start else None)
-        self.loaded = load(given.sources, job, test=given.test, private=job.unit is not None, schema=known)
+        self.loaded, self.joined = read_data(job, given.sources, given.test, known)
         self.job, self.architecture, self.network = starting_point(
             job, self.loaded.schema, given.model, start
         )
-        self._budgets = lifetime_budgets(
-            default_path(), lambda: self.loaded.fingerprints if job.unit else identities(given.sources, job)
-        )
+        self._budgets = lifetime_budgets(default_path(), self._identities)
         check_lifetime_budgets(job, self._budgets)
         if job.unit:
             self._check_private()
+
+    def _identities(self) -> list[str]:
+        sources = self._given.sources
+        if self.joined:
+            return [name for source in sources for name in identities([source], self.job)]
+        return self.loaded.fingerprints if self.job.unit else identities(sources, self.job)
 
     @property
     def ledger(self) -> Path | None:
@@ -81,7 +99,11 @@ class Inputs:
                 f"The run in {job.init_from} learned from this data without noise, so epsilon would not hold. "
                 "Start from a run on public data, or from a private one."
             )
-        if schema.task == "classify" and schema.kind != "tensor" and not schema.fitted:
+        if (
+            schema.task == "classify"
+            and schema.kind != "tensor"
+            and not (schema.fitted or schema.standard_classes)
+        ):
             counts = np.bincount(train.y[train.y >= 0], minlength=schema.outputs)
             counts[counts == 0] = _FEWEST_PRIVATE  # Such a class is known from the test data.
             if counts.min() < _FEWEST_PRIVATE:

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from tierfed.core.errors import InputError
 from tierfed.core.job import Job
 from tierfed.core.methods import Method, method_class
 from tierfed.core.metrics import Classes
+from tierfed.core.split_options import SPLIT_METHODS
 from tierfed.core.work import Executor
 from tierfed.data.fleet import Fleet, Shards
 from tierfed.data.load import Loaded
@@ -31,6 +33,8 @@ from tierfed.simulate.examiner import Examiner
 from tierfed.simulate.federation import Federation
 from tierfed.simulate.inputs import Given, Inputs
 from tierfed.simulate.solo import Solo
+from tierfed.simulate.split.federation import SplitFederation
+from tierfed.simulate.split.splitting import Splitting
 
 
 @dataclass(frozen=True)
@@ -58,14 +62,22 @@ class Parts:
     executor: Executor
     channel: Channel
     defence: Defence | None
-    trainer: Federation | Solo
+    trainer: Federation | Solo | SplitFederation
     examiner: Examiner
     tunes_threshold: bool
+    devices: int  # Under `vertical` these are parties, which share one set of rows.
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What the job's method adds to the summary."""
+        return {"split": self.trainer.facts} if isinstance(self.trainer, SplitFederation) else {}
 
 
 def set_up(job: Job, given: Given, earlier: Settled | None, stack: ExitStack) -> Parts:
     inputs = Inputs(job, given, Schema.model_validate_json(earlier.schema_text) if earlier else None)
     loaded, job = inputs.loaded, inputs.job
+    splitting = Splitting(job, inputs.network, loaded, inputs.joined) if job.method in SPLIT_METHODS else None
+    job = splitting.job if splitting else job
     guard = stack.enter_context(_guard(inputs, earlier)) if job.unit else None
     terms = earlier.terms if earlier else inputs.terms(guard.budget.whole if guard else None)
     digests = _digests(loaded, guard) if job.out else []
@@ -73,7 +85,10 @@ def set_up(job: Job, given: Given, earlier: Settled | None, stack: ExitStack) ->
         _check_unchanged(earlier, digests, given, guard)
     elif guard:
         guard.check_affordable()
-    channel = Channel(job, loaded.fleet.train, guard)
+    # Under a split method int8 is for what crosses the cut, and sums go as they are.
+    channel = Channel(
+        job.model_copy(update={"compress": "none"}) if splitting else job, loaded.fleet.train, guard
+    )
     defence = channel.defence(loaded.fleet.names)
 
     schema, fleet = loaded.scaled(channel.survey(loaded.fleet.train, Question.SCALING))
@@ -96,14 +111,19 @@ def set_up(job: Job, given: Given, earlier: Settled | None, stack: ExitStack) ->
     setting = Setting(
         network, Objective(given.loss), shards, agreed.recipe(method.pull), agreed.shifts(shards)
     )
-    executor = choose_executor(
-        setting, earlier.executor if earlier else job.executor, private=guard is not None
-    )
+    wanted = "eager" if splitting else earlier.executor if earlier else job.executor
+    executor = choose_executor(setting, wanted, private=guard is not None)
     if job.engine == "ray":
         from tierfed.simulate.cluster import spread
 
         executor = stack.enter_context(spread(job, setting, executor))
-    trainer = _trainer(setting, method, executor, channel, defence)
+    trainer: Federation | Solo | SplitFederation
+    if splitting:
+        trainer = SplitFederation(splitting, setting, method, executor, channel)
+        if guard and not earlier:
+            trainer.released.update(splitting.released(shards, guard))
+    else:
+        trainer = _trainer(setting, method, executor, channel, defence)
 
     predictor, rows = TorchPredictor(network, setting.objective), np.resize(shards.rows[:2], 2)
     rule = agreed.with_rare_class(predictor.rule(schema, shards.x[rows], shards.y[rows]))
@@ -121,7 +141,8 @@ def set_up(job: Job, given: Given, earlier: Settled | None, stack: ExitStack) ->
         guard.id if guard else None,
     )
     chosen = settled, inputs.architecture, network, executor, channel, defence, trainer, examiner, tunes
-    return Parts(job, schema, fleet, loaded.notices, *chosen)
+    notices = loaded.notices + ([splitting.notice] if splitting else [])
+    return Parts(job, schema, fleet, notices, *chosen, len((inputs.joined or fleet).names))
 
 
 def _guard(inputs: Inputs, earlier: Settled | None) -> Guard:

@@ -8,7 +8,6 @@ import polars as pl
 
 from tierfed.core.arrays import Ids
 from tierfed.core.errors import InputError
-from tierfed.data.tables.notation import cleaned
 from tierfed.data.tables.table import Table
 from tierfed.data.words import counted, listing
 
@@ -63,10 +62,10 @@ def _ids(table: Table, name: str) -> pl.Series:
     """Ids as text, with null for none. 17 and 17.0 are one id, since a spreadsheet turns one into the other."""
     own = table.find(name) or name
     pieces = [chunk.frame[own].cast(pl.String) for chunk in table.chunks(())]
-    texts = cleaned(pl.concat([pl.Series(own, [], pl.String), *pieces]))
-    if texts.drop_nulls().str.contains(r"^([+-]?[0-9]+(\.0+)?|NaN|)$").all():
-        texts = texts.str.replace(r"\.0+$", "")
-    return texts.set(texts.is_in(["", "NaN", *table.notation.missing]).fill_null(False), None).alias("id")
+    texts = pl.concat([pl.Series(own, [], pl.String), *pieces]).str.strip_chars()
+    texts = texts.str.replace(r"^(-?[0-9]+)\.0$", "$1")
+    gaps = texts.str.to_lowercase().is_in(["", "nan", "null", *table.notation.missing])
+    return texts.set(gaps.fill_null(False), None).alias("id")
 
 
 def align(tables: Sequence[Table], id_column: str) -> Alignment:

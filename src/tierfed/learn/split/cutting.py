@@ -17,6 +17,9 @@ from tierfed.core.errors import InputError, nearest
 from tierfed.learn.network import Network
 from tierfed.learn.split.trace import TRIAL_ROWS, Trace
 
+NO_CUT = "No cut works: use a model with more layers, or a method that does not split."
+_JOINS = (torch.cat, torch.concat, torch.concatenate, torch.stack, torch.hstack)  # These hide no input.
+
 
 @dataclass(frozen=True)
 class Part:
@@ -24,15 +27,20 @@ class Part:
 
     network: Network
     places: Ids
-    first_dropout: int  # Uses of dropout before this part, so that it draws the whole model's masks.
     takes: int | None  # Values in a row of its input; None for the model's own input.
     gives: int | None
+    first_dropout: int = 0  # Uses of dropout before this part, so that it draws the whole model's masks.
+    dropouts: int = 0
+    random: bool = False  # It draws other random numbers.
 
 
 class Cutter:
     """`example` is a row or more of input. Only its shape and type matter."""
 
-    def __init__(self, network: Network, example: Array, *, training: bool = True) -> None:
+    def __init__(
+        self, network: Network, example: Array, *, training: bool = True, edge_may_idle: bool = False
+    ) -> None:
+        self._edge_may_idle = edge_may_idle
         trace = self._trace = Trace(network, example, training=training)
         self._network, self._nodes = network, trace.nodes
         self._place = {node: place for place, node in enumerate(trace.nodes)}
@@ -87,13 +95,17 @@ class Cutter:
 
     def parts(self, *names: str) -> list[Part]:
         """Front and back for one cut; front, middle and head for two."""
+        self.check(*names)
         ends = [0, *map(self._end, names), len(self._nodes)]
-        if len(names) == 2 and names[0] not in (earlier := [cut.name for cut in self.costs(names[1])]):
-            raise InputError(
-                f"The cuts at {names[0]!r} and {names[1]!r} leave the edge nothing to train. "
-                + _listed(earlier, f"Cuts that work with back_cut {names[1]!r}")
-            )
         return [self._part(start, end) for start, end in pairwise(ends)]
+
+    def check(self, cut: str, back_cut: str | None = None) -> None:
+        self._end(cut)
+        if cut not in (earlier := [each.name for each in self.costs(back_cut)]):
+            raise InputError(
+                f"The cuts at {cut!r} and {back_cut!r} leave the edge nothing to train. "
+                + _listed(earlier, f"Cuts that work with back_cut {back_cut!r}")
+            )
 
     def _end(self, name: str) -> int:
         end, layers = self._trace.ends.get(name), dict(self._trace.model.named_modules())
@@ -131,7 +143,7 @@ class Cutter:
     def _obstacle(self, end: int) -> str | None:
         seen, crossing, last = self._trace.small, self._crossing(end), len(self._nodes)
         before, after = self._used(0, end), self._used(end, last)
-        if not after.keys() & self._trained.keys():
+        if not (self._edge_may_idle or after.keys() & self._trained.keys()):
             return "no weights follow it, so the edge would have nothing to train"
         if not crossing or self._raw.intersection(crossing):
             return "rows would cross the cut without passing through any weights"
@@ -199,6 +211,8 @@ class Cutter:
         return Part(
             *self._network.part(trace.model, module),
             first_dropout=sum(trace.small[node].dropouts for node in self._nodes[:start]),
+            dropouts=sum(trace.small[node].dropouts for node in self._nodes[start:end]),
+            random=any(seen.random for seen in trace.small.values()),
             takes=self._width(start) if start else None,
             gives=None if last else self._width(end),
         )
@@ -222,12 +236,9 @@ class Cutter:
         return made
 
 
-_JOINS = (torch.cat, torch.concat, torch.concatenate, torch.stack, torch.hstack)  # These hide no input.
-
-
 def _listed(names: list[str | None], title: str) -> str:
     if not names:
-        return "No cut works: use a model with more layers, or a method that does not split."
+        return NO_CUT
     return f"{title}: {', '.join(map(str, names))}."
 
 

@@ -1,6 +1,7 @@
 """One part of a cut model in training, on a device or at an edge: `core.pipeline.Piece`, in PyTorch."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -82,11 +83,12 @@ class Stage:
     def backward(self, x: Array, gradient: Floats, key: Keys) -> Floats | None:
         (given, outputs), self._kept = self._kept or self._run(x, key), None
         if outputs.requires_grad:
-            with torch.enable_grad():
-                total = (outputs * self._network.tensor(gradient)).sum()
-                if self._decorrelation:
-                    total = total + self._decorrelation * distance_correlation(given, outputs)
-                total.backward()
+            ends, slopes = [outputs], [self._network.tensor(gradient)]
+            if self._decorrelation:
+                with torch.enable_grad():
+                    ends.append(distance_correlation(given, outputs))
+                slopes.append(torch.full_like(ends[-1], self._decorrelation))
+            torch.autograd.backward(ends, slopes)
         return self._step(given)
 
     def learn(self, x: Floats, y: Array, key: Keys) -> tuple[float, Floats]:
@@ -103,8 +105,13 @@ class Stage:
         given = network.tensor(x).requires_grad_(self.part.takes is not None)
         for norm in self._norms:
             norm.training = len(x) > 1  # One row has no variance, so it uses the running statistics.
-        dropout = GivenDropout(lambda site: replace(site, number=first + site.number).masks(key)[0])
-        with torch.set_grad_enabled(learning), dropout, seeded(int(key[0]), network.device):
+        with torch.set_grad_enabled(learning), ExitStack() as stack:
+            if self.part.dropouts:
+                stack.enter_context(
+                    GivenDropout(lambda at: replace(at, number=first + at.number).masks(key)[0])
+                )
+            if self.part.random:
+                stack.enter_context(seeded(int(key[0]) ^ len(self.part.places), network.device))
             # A model may overwrite its input, which a second pass and the penalty still need.
             return given, self._module(given if given.requires_grad else given.clone())
 

@@ -67,6 +67,7 @@ class Seen:
     storage: int
     flops: int
     dropouts: int
+    random: bool  # It draws on PyTorch's shared generator.
     overwrites: frozenset[int]  # The storages that it changed in place.
 
 
@@ -85,6 +86,7 @@ class _Trial(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         given = [(t, t._version) for t in _tensors([self.env[source] for source in n.all_input_nodes])]
         flops, dropouts = self._counter.get_total_flops(), len(self._dropout.sites)
+        generator = torch.get_rng_state()
         result = super().run_node(n)
         tensors = _tensors(result)
         self.seen[n] = Seen(
@@ -94,6 +96,7 @@ class _Trial(fx.Interpreter):
             _storage(tensors[0]) if tensors else 0,
             self._counter.get_total_flops() - flops,
             len(self._dropout.sites) - dropouts,
+            not torch.equal(generator, torch.get_rng_state()),
             frozenset(_storage(t) for t, version in given if t._version != version),
         )
         return result

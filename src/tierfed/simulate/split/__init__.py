@@ -1,0 +1,1 @@
+"""The split methods in one process."""

@@ -1,0 +1,67 @@
+"""Where a job's model is cut, settled before any device is asked anything."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tierfed.core.arrays import Array
+from tierfed.core.errors import InputError
+from tierfed.core.job import Job
+from tierfed.data.fleet import Shards
+from tierfed.data.load import Loaded
+from tierfed.learn.network import Network
+from tierfed.learn.split.choosing import (
+    cutter_for,
+    example_rows,
+    menu,
+    private_front,
+    settle_clip,
+    settle_cuts,
+)
+from tierfed.privacy.activations import check_labels, release
+from tierfed.privacy.guard import Guard
+from tierfed.protocol.splitting import split_facts, split_notice
+
+if TYPE_CHECKING:
+    from tierfed.data.vertical import Joined
+
+_MOST_RELEASED = 2**30  # Values.
+
+
+class Splitting:
+    def __init__(self, job: Job, network: Network, loaded: Loaded, joined: "Joined | None") -> None:
+        self._joined, self._schema, train = joined, loaded.schema, loaded.fleet.train
+        example = example_rows(loaded.schema, train)
+        self.cutter = cutter_for(job, network, example)
+        job = settle_cuts(job, self.cutter)
+        self.offered, self.columns = menu(job, self.cutter), joined.columns if joined else []
+        if job.unit:
+            check_labels(loaded.schema, train.y)
+            if self.offered[0].width * len(train.rows) > _MOST_RELEASED:
+                raise InputError(
+                    f"The noised activations at {job.cut!r} would take over {4 * _MOST_RELEASED >> 30} GiB. Name a "
+                    "narrower cut: tierfed inspect lists them."
+                )
+            self._front = private_front(job, network, example)
+            job = settle_clip(job, self._front, loaded.schema, example.dtype)
+        self.job, self.notice = job, split_notice(job)
+
+    def released(self, shards: Shards, guard: Guard) -> dict[str, Array]:
+        """Every device pays for its noised table, and makes it."""
+        cost, clip = guard.budget.release, self.job.clip
+        assert cost and clip
+        for charge in cost.charges:
+            guard.pay(charge)
+        tables = [
+            release(self._front, shards, shards.of(d), self._schema, clip, cost) for d in range(len(shards))
+        ]
+        x, y = map(np.concatenate, zip(*tables, strict=True))
+        return {"x": x, "y": y, "offsets": np.cumsum([0, *(len(labels) for _, labels in tables)])}
+
+    def facts(self, taken: Counter[str | None]) -> dict[str, Any]:
+        if not self._joined:
+            return split_facts(self.job, taken)
+        names, counts = self._joined.names, self._joined.counts
+        parties = Counter({self.job.cut: len(names)})
+        return split_facts(self.job, parties) | {"parties": names, "alignment": counts}
