@@ -23,6 +23,27 @@ FEDERATION = click.option(
 _ADDRESS = click.option(
     "--address", metavar="URL", help="What others dial, such as https://fl.example.org:8443."
 )
+_DATABASE = click.option(
+    "--database",
+    metavar="URL",
+    help="postgresql://USER:PASSWORD@HOST/NAME, or set TIERFED_DATABASE. By default, SQLite in its folder.",
+)
+_BLOBS = click.option(
+    "--blobs",
+    metavar="URL",
+    help="s3://BUCKET/PREFIX, for models and uploads, or set TIERFED_BLOBS. By default, its folder.",
+)
+_KEYS = click.option(
+    "--keys",
+    metavar="FILE",
+    help="Run with no folder, on what `tierfed keys` printed. Or set TIERFED_KEYS or TIERFED_KEYS_FILE.",
+)
+_MOVE = click.option(
+    "--move", is_flag=True, help="First move what its folder holds to --database and --blobs."
+)
+_HOME = click.option(
+    "--home", metavar="DIR", help="Where the edge keeps its key and state. By default, named after the code."
+)
 
 
 def _listening(usual: int) -> Callable[[Any], Any]:
@@ -34,7 +55,17 @@ def _listening(usual: int) -> Callable[[Any], Any]:
         type=click.IntRange(0, 65535),
         help=f"By default the last one used, or that of the address, or {usual}. 0 takes a free one.",
     )
-    return lambda command: host(port(_ADDRESS(command)))
+    return lambda command: host(port(_ADDRESS(_DATABASE(_BLOBS(_KEYS(_MOVE(command)))))))
+
+
+def _resolved(where: dict[str, Any]) -> dict[str, Any]:
+    """Secrets may come from the environment, which the process list does not show."""
+    from tierfed.deploy.storage.urls import Stores
+    from tierfed.deploy.trust.secret import keys_if_given
+
+    return (
+        where | vars(Stores.given(where["database"], where["blobs"])) | {"keys": keys_if_given(where["keys"])}
+    )
 
 
 def _serve(server: Any, what: str, host: str) -> None:
@@ -47,20 +78,26 @@ def _serve(server: Any, what: str, host: str) -> None:
 @click.command()
 @click.argument("folder", metavar="[DIR]", default="federation")
 @_ADDRESS
+@_DATABASE
+@_BLOBS
 @click.option(
     "--new-operator", is_flag=True, help="In an existing federation, replace a lost or stolen operator's key."
 )
-def init(folder: str, address: str | None, new_operator: bool) -> None:
+def init(
+    folder: str, address: str | None, database: str | None, blobs: str | None, new_operator: bool
+) -> None:
     """Make a federation: its root key, the cloud's certificate and an operator's keys."""
     from tierfed.deploy.members import founding
+    from tierfed.deploy.storage.urls import Stores
 
+    stores = Stores.given(database, blobs)
     if new_operator:
         if address:
             raise InputError("To change the address of a federation, run `tierfed cloud --address URL`.")
-        founding.replace_operator(folder)
+        founding.replace_operator(folder, stores)
         click.echo(f"Revoked the operator's key, and put a new one in {printable(folder)}/operator.")
         return
-    founding.init(folder, address)
+    founding.init(folder, address, stores)
     click.echo(f"Made a federation in {printable(folder)}. Keep it private, and back it up.")
     click.echo("Start it with `tierfed cloud`, and get a code for each device with `tierfed invite`.")
 
@@ -105,7 +142,7 @@ def cloud(federation: str, **where: Any) -> None:
     """Run the cloud. It also serves as an edge."""
     from tierfed.deploy.jobs.servers import cloud_server
 
-    server = cloud_server(federation, **where)
+    server = cloud_server(federation, **_resolved(where))
     _serve(server, "The cloud", where["host"])
 
 
@@ -113,15 +150,32 @@ def cloud(federation: str, **where: Any) -> None:
 @click.argument("code", required=False, envvar="TIERFED_CODE")
 @_listening(8444)
 @click.option("--position", metavar="LAT,LON", help="Where it is, so that nearby devices come to it.")
-@click.option(
-    "--home", metavar="DIR", help="Where it keeps its key and state. By default, named after the code."
-)
+@_HOME
 def edge(code: str | None, home: str | None, **where: Any) -> None:
     """Run an edge, with a code from `tierfed invite --edge`. The same command starts it again."""
     from tierfed.deploy.jobs.servers import edge_server
 
-    server = edge_server(home, code, **where)
+    server = edge_server(home, code, **_resolved(where))
     _serve(server, f"Edge {server.name}", where["host"])
 
 
-COMMANDS = [init, invite, revoke, cloud, edge]
+@click.command()
+@click.argument("code", required=False, envvar="TIERFED_CODE")
+@_HOME
+@FEDERATION
+def keys(code: str | None, home: str | None, federation: str) -> None:
+    """Print the cloud's keys as one line, for a secret. With an edge's code, enrol it and print its keys."""
+    from tierfed.deploy.members.enrolment import enrol, home_of
+    from tierfed.deploy.members.founding import cloud_folder
+    from tierfed.deploy.trust.secret import pack
+    from tierfed.protocol.credentials import Role
+
+    if code or home:
+        click.echo(pack(enrol(home_of(home, code), code, Role.EDGE).folder))
+        click.echo("Whoever has this line can act as the edge. Keep it in a secret.", err=True)
+    else:
+        click.echo(pack(cloud_folder(federation)))
+        click.echo("This line holds the federation's root key. Keep it in a secret.", err=True)
+
+
+COMMANDS = [init, invite, revoke, cloud, edge, keys]

@@ -168,10 +168,9 @@ class Door:
 
     def __init__(self, key: Ed25519PrivateKey, edge: int, root: Ed25519PublicKey, replays: Replays) -> None:
         self._key, self._edge, self._root, self._replays = key, edge, root, replays
-        self._sealing_key = X25519PrivateKey.generate()
 
     def challenge(self, credential: bytes, now: float) -> bytes:
-        sealing_key = self._sealing_key.public_key().public_bytes_raw()
+        sealing_key = self._replays.sealing_key().public_key().public_bytes_raw()
         challenge = Challenge(credential, self._replays.epoch, int(now), os.urandom(16), sealing_key)
         return challenge.signed(self._key).to_bytes()
 
@@ -181,7 +180,7 @@ class Door:
         challenge = Challenge.from_bytes(plea.challenge)
         challenge.check_signer(self._key.public_key())
         transcript = digest(plea.hello, plea.challenge)
-        claim = Claim.from_bytes(_unseal(plea.sealed, self._sealing_key, transcript))
+        claim = Claim.from_bytes(_unseal(plea.sealed, self._replays.sealing_key(), transcript))
         require(claim.provider == self._root.public_bytes_raw(), "The device is of another federation.")
         credential = Credential.verified(claim.credential, self._root)
         require(credential.role is Role.DEVICE, "Only a device can join an edge.")

@@ -11,6 +11,7 @@ import struct
 from typing import NamedTuple, Self
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from tierfed.privacy.wire import Buffer, Refused, digest, require
 from tierfed.protocol.credentials import Credential, sign
@@ -94,6 +95,11 @@ class Replays:
         self.epoch = os.urandom(EPOCH_SIZE)
         self._seen: dict[int, set[bytes]] = {}
         self._now = 0.0
+        self._sealing_key = X25519PrivateKey.generate()
+
+    def sealing_key(self) -> X25519PrivateKey:
+        """What pleas are sealed to. Like the epoch, it is the same for all that share this memory."""
+        return self._sealing_key
 
     def accept(self, epoch: bytes, time: int, nonce: bytes, now: float) -> None:
         if now < self._now - 1:  # The clock was set back, so forgotten nonces would be fresh again.

@@ -6,14 +6,17 @@ from pathlib import Path
 
 from tierfed.deploy.net.errors import TooLarge
 from tierfed.deploy.net.routes import PIECE
-from tierfed.deploy.storage.blobs import MAX_BLOB, number  # noqa: F401
+from tierfed.deploy.storage.blobs import MAX_BLOB, checked, number  # noqa: F401
 from tierfed.deploy.storage.folder import FolderBlobs
 from tierfed.privacy.wire import Buffer
 
 
 class Blobs(FolderBlobs):
+    def __init__(self, root: Path, job: str) -> None:
+        super().__init__(root / checked(job))
+
     def link(self, name: str, source: Path) -> None:
-        self.copy(name, FolderBlobs(source.parent.parent, source.parent.name))
+        self.copy(name, FolderBlobs(source.parent))
 
 
 def pieces_of(parts: Iterable[Buffer], offset: int) -> Iterator[bytes]:

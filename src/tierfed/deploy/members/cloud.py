@@ -1,10 +1,9 @@
 """The cloud: it enrols and revokes members, and knows which edge each device is at."""
 
 import contextlib
-import math
 import time
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -15,17 +14,18 @@ from tierfed.deploy.members.registry import Registry
 from tierfed.deploy.net.errors import BadCode, Unavailable
 from tierfed.deploy.net.routes import Call, Caller, Extension
 from tierfed.deploy.net.store import Store, upsert
+from tierfed.deploy.storage.blobs import Vault
 from tierfed.deploy.trust.keyring import Keyring
+from tierfed.privacy.wire import digest
 from tierfed.protocol.clusters import (
     Cluster,
     Directory,
-    Position,
     Representative,
     Site,
     form_clusters,
     on_duty,
 )
-from tierfed.protocol.credentials import Application, Credential, Role
+from tierfed.protocol.credentials import CLOUD, Application, Credential, Role
 
 RECLUSTER = 5.0  # The least seconds between two runs of k-means.
 
@@ -53,64 +53,67 @@ _CLUSTERS = sa.Table(
     sa.Column("centre", sa.JSON, nullable=False),
     sa.Column("edge", sa.Integer, nullable=False),
 )
-_PLACE = upsert(_PLACES)
-
-
-class _Place(NamedTuple):
-    id: int
-    edge: int
-    serial: int
-    expires: float
-    position: Position | None
-    offer: str | None
+_P = _PLACES.c
+_PLACE, _SITE = upsert(_PLACES, rising="serial"), upsert(_SITES)
+_PRESENT = sa.select(_P.id, _P.edge).where(_P.expires > sa.bindparam("now")).order_by(_P.id)
+_POSITIONS = _PRESENT.add_columns(_P.position)
+_OFFERS = _POSITIONS.add_columns(_P.offer).where(_P.offer.is_not(None))
 
 
 class Cloud(Node):
-    def __init__(self, keyring: Keyring, store: Store, address: str) -> None:
-        super().__init__(keyring, store, address)
-        self.registry = Registry(self.folder, store)
+    """All that it knows is in its store. Only a lone server keeps some of that for up to a second."""
+
+    def __init__(self, keyring: Keyring, store: Store, vault: Vault, address: str) -> None:
+        super().__init__(keyring, store, vault, address)
+        self.registry = Registry(keyring.root_key(), store)
         self.root_key = self.registry.root_key
-        self._revoked, self._checked = self.registry.revoked(), time.monotonic()
-        self._sites = {id: Site.model_validate_json(site) for id, site in store.read(_SITES.select())}
-        self._places = {
-            row.id: _Place(*row)._replace(position=row.position and tuple(row.position))
-            for row in store.read(_PLACES.select())
-        }
-        self._clusters = tuple(Cluster(**row._asdict()) for row in store.read(_CLUSTERS.select()))
-        self._clustered: tuple[float, list[Site], list[Position]] = (-math.inf, [], [])
+        self._revoked, self._checked = self.registry.revoked(), time.time()
+        self._sites: dict[int, Site] | None = None
         self._directory: Directory | None = None
 
     @property
     def revoked(self) -> frozenset[int]:
+        if not self.store.alone and abs(time.time() - self._checked) > 0.1:  # As after a long poll.
+            self._check_revocations()
         return self._revoked
+
+    def _check_revocations(self) -> None:
+        if self.registry.revocations() != len(self._revoked):
+            self._revoked = self.registry.revoked()
+        self._checked = time.time()
+
+    def _all_sites(self) -> dict[int, Site]:
+        if self._sites is None or not self.store.alone:
+            rows = self.store.read(_SITES.select().order_by(_SITES.c.id))
+            self._sites = {id: Site.model_validate_json(site) for id, site in rows}
+        return self._sites
 
     @property
     def edges(self) -> dict[int, Site]:
         """Every edge that has ever started and is not revoked. Edge 0 is the cloud's own."""
-        return {id: site for id, site in sorted(self._sites.items()) if id not in self._revoked}
+        revoked = self.revoked
+        return {id: site for id, site in self._all_sites().items() if id not in revoked}
 
     def locations(self) -> dict[int, int]:
         """The edge of each device that has a session. One that died stays until its session ends."""
-        return {place.id: place.edge for place in self._present()}
+        return dict(self._present(_PRESENT))
 
     def credentials(self, ids: Iterable[int]) -> dict[int, bytes]:
         """Current credentials of those members that are enrolled and not revoked."""
         return self.registry.credentials(ids, time.time())
 
-    def _present(self) -> list[_Place]:
-        now, revoked = time.time(), self._revoked
-        return [
-            place
-            for place in self._places.values()
-            if place.expires > now and place.id not in revoked and place.edge not in revoked
-        ]
+    def _present(self, query: sa.Executable) -> list[Any]:
+        revoked, rows = self.revoked, self.store.read(query, {"now": time.time()})
+        return [row for row in rows if row.id not in revoked and row.edge not in revoked]
 
     async def refresh(self) -> None:
-        if time.monotonic() - self._checked > 1:  # A command on this machine may have revoked someone.
+        # A command on this machine may have revoked someone, and so may another instance.
+        if not self.store.alone or abs(time.time() - self._checked) > 1:
             self.reload()
 
     def reload(self) -> None:
-        self._revoked, self._checked, self._directory = self.registry.revoked(), time.monotonic(), None
+        self._directory = None
+        self._check_revocations()
         self.renew()
 
     def renew(self) -> None:
@@ -123,46 +126,48 @@ class Cloud(Node):
         now = time.time()
         site = Site(id=edge.id, name=edge.name, address=report.address, position=report.position)
         places = [
-            _Place(seen.id, edge.id, seen.serial, now + seen.seconds, seen.position, seen.offer)
-            for seen in report.sightings
-            if seen.id not in self._places or seen.serial >= self._places[seen.id].serial
+            {**seen.model_dump(exclude={"seconds"}), "edge": edge.id, "expires": now + seen.seconds}
+            for seen in sorted(report.sightings, key=lambda seen: seen.id)  # So that reports cannot deadlock.
         ]
-        moved = site != self._sites.get(edge.id)
+        moved = site != self._all_sites().get(edge.id)
         if not (moved or places or report.entries):
             return
         # The edge deletes audit entries once they are acknowledged.
-        with self.store.write(flush=moved or bool(report.entries)) as db:
+        with self.store.write(flush=moved or bool(report.entries), lock=f"edge {edge.id}") as db:
             if moved:
-                db.execute(upsert(_SITES), {"id": site.id, "site": site.model_dump_json()})
+                db.execute(_SITE, {"id": site.id, "site": site.model_dump_json()})
             if places:
-                db.execute(_PLACE, [place._asdict() for place in places])
+                db.execute(_PLACE, places)
             self.log.add(report.entries, edge.name)
-        self._sites[edge.id] = site
-        self._places.update({place.id: place for place in places})
-        if moved or any(place.offer for place in places):
-            self._directory = None
+        if moved or any(place["offer"] for place in places):
+            self._sites = self._directory = None
 
-    def _recluster(self, edges: list[Site], positions: list[Position]) -> None:
-        when, old_edges, old_positions = self._clustered
-        if edges == old_edges and (positions == old_positions or time.monotonic() - when < RECLUSTER):
-            return
-        clusters = form_clusters(positions, edges, self._clusters)
-        if clusters != self._clusters:
-            with contextlib.suppress(Unavailable), self.store.write(flush=False) as db:
-                db.execute(_CLUSTERS.delete())
-                for cluster in clusters:
-                    db.execute(_CLUSTERS.insert(), cluster.model_dump())
-        self._clusters, self._clustered = clusters, (time.monotonic(), edges, positions)
+    def _clusters(self, edges: list[Site]) -> tuple[Cluster, ...]:
+        """K-means runs when the edges change, and now and then if the positions have."""
+        if sum(edge.id != CLOUD for edge in edges) < 2:
+            return ()
+        rows = self.store.read(_CLUSTERS.select().order_by(_CLUSTERS.c.id))
+        clusters, last = tuple(Cluster(**row._asdict()) for row in rows), self.store.fact("clustered") or b""
+        basis = digest(repr(edges).encode())
+        with contextlib.suppress(Unavailable):
+            if self.store.due("clusters", RECLUSTER) or not last.startswith(basis):
+                positions = [tuple(row.position) for row in self._present(_POSITIONS) if row.position]
+                if (basis := basis + digest(repr(positions).encode())) != last:
+                    clusters = form_clusters(positions, edges, clusters)
+                    with self.store.write(flush=False, lock="clusters") as db:
+                        db.execute(_CLUSTERS.delete())
+                        for cluster in clusters:
+                            db.execute(_CLUSTERS.insert(), cluster.model_dump())
+                        self.store.set_fact("clustered", basis)
+        return tuple(sorted(clusters, key=lambda cluster: cluster.id))
 
     def directory(self) -> Directory:
-        if self._directory is None:
-            edges, present = list(self.edges.values()), self._present()
-            self._recluster(edges, [place.position for place in present if place.position])
-            base = Directory(edges=tuple(edges), clusters=self._clusters, revoked=self._revoked)
+        if self._directory is None or not self.store.alone:
+            edges = list(self.edges.values())
+            base = Directory(edges=tuple(edges), clusters=self._clusters(edges), revoked=self.revoked)
             offers = [
                 Representative(id=id, address=offer, cluster=base.cluster_of(position, edge), edge=edge)
-                for id, edge, _, _, position, offer in present
-                if offer
+                for id, edge, position, offer in self._present(_OFFERS)
             ]
             self._directory = base.model_copy(update={"representatives": on_duty(offers, time.time())})
         return self._directory

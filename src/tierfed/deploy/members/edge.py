@@ -4,23 +4,22 @@ import asyncio
 import contextlib
 import json
 import logging
-import math
 import time
 from collections.abc import Iterable
-from itertools import islice
-from typing import NamedTuple
-
-import sqlalchemy as sa
 
 from tierfed.core.errors import TierfedError
-from tierfed.deploy.members.audit import AUDIT, entry
-from tierfed.deploy.members.messages import BATCH, Remembered, Report, Sighting, Wanted
+from tierfed.deploy.members import replays as shared
+from tierfed.deploy.members.audit import AUDIT, Audit, entry
+from tierfed.deploy.members.messages import BATCH, Report, Sighting, Wanted
 from tierfed.deploy.members.node import Node
+from tierfed.deploy.members.seats import SEATS, Seat, Seats, add_told
+from tierfed.deploy.members.tidings import MEMORY, Tidings
 from tierfed.deploy.net.app import App, LocalLink
-from tierfed.deploy.net.errors import CutOff, DiskFull, Lapsed, NoSession, NotFound, Revoked, Unavailable
+from tierfed.deploy.net.errors import CutOff, DiskFull, Lapsed, NoSession, NotFound, Revoked
 from tierfed.deploy.net.link import Link, RemoteLink
 from tierfed.deploy.net.routes import Call, Caller, Extension
-from tierfed.deploy.net.store import Store, upsert
+from tierfed.deploy.net.store import Store
+from tierfed.deploy.storage.blobs import Vault
 from tierfed.deploy.trust.keyring import Keyring
 from tierfed.privacy.wire import Refused
 from tierfed.protocol.admission import MAX_MESSAGE, SESSION, Details, Door, Hello, Outcome
@@ -35,30 +34,6 @@ _WAIT = 2.0  # The longest that a request waits for the cloud.
 _STOCK = 8
 
 _LOG = logging.getLogger("tierfed.edge")
-_META = sa.MetaData()
-_SEATS = sa.Table(
-    "seats",
-    _META,
-    sa.Column("id", sa.Integer, primary_key=True),
-    sa.Column("credential", sa.LargeBinary, nullable=False),
-    sa.Column("details", sa.Text, nullable=False),
-    sa.Column("expires", sa.Float, nullable=False),
-)
-_MEMORY = sa.Table(
-    "remembered",
-    _META,
-    sa.Column("id", sa.Integer, primary_key=True),
-    sa.Column("json", sa.Text, nullable=False),
-)
-_SEAT = upsert(_SEATS)
-
-
-class _Seat(NamedTuple):
-    """A session."""
-
-    credential: bytes
-    details: Details
-    expires: float
 
 
 class Edge(Node):
@@ -66,6 +41,7 @@ class Edge(Node):
         self,
         keyring: Keyring,
         store: Store,
+        vault: Vault,
         address: str,
         position: Position | None,
         app: App,
@@ -73,29 +49,33 @@ class Edge(Node):
         home: Node | None = None,
     ) -> None:
         """`home` is the cloud, if this is its own edge."""
-        super().__init__(keyring, store, address)
-        self._position, self._home = position, home
+        super().__init__(keyring, store, vault, address)
+        self._position, self.home = position, home
+        self.log = Audit(store, quiet=home is not None)  # The cloud logs them in this same process.
         self._local = LocalLink(app, Caller(Role.EDGE, self.id, self.name, keyring.credential_bytes))
         self._links: dict[tuple[int, str], RemoteLink] = {}
         self.cloud: Link = self._local if home else self._link(CLOUD, keyring.cloud)
         self.door = Door(keyring.key, self.id, keyring.root, replays)
-        with contextlib.suppress(Unavailable), store.write(flush=False) as db:
-            db.execute(_SEATS.delete().where(_SEATS.c.expires < time.time() - SESSION))
-        self._seats = {
-            id: _Seat(credential, Details.model_validate_json(details), expires)
-            for id, credential, details, expires in store.read(_SEATS.select())
-        }
-        self._untold = set(self._seats)
-        stored = store.read(sa.select(_MEMORY.c.json))
-        self._saved = Remembered.model_validate_json(stored[0].json) if stored else Remembered()
-        self.directory, self._heard = self._saved.directory, self._saved.heard
-        self._tried, self._failure = -math.inf, ""
+        self._seats, self._tidings = Seats(store), Tidings(store)
         self._more = False  # There is more to tell than the last report held.
         self._reporting: asyncio.Task[None] | None = None
 
     @property
+    def directory(self) -> Directory:
+        if abs(time.time() - self._tidings.read_at) > FRESH:  # As after a long poll.
+            self._tidings.catch_up()
+        return self._tidings.known.directory
+
+    @property
     def revoked(self) -> frozenset[int]:
-        return self._home.revoked if self._home else self.directory.revoked
+        return self.home.revoked if self.home else self.directory.revoked
+
+    @property
+    def _failure(self) -> str:
+        return self._tidings.known.failure
+
+    def _age(self) -> float:
+        return abs(time.time() - self._tidings.known.tried)
 
     @property
     def edges(self) -> dict[int, Site]:
@@ -103,13 +83,12 @@ class Edge(Node):
 
     def present(self) -> list[int]:
         """The devices that have a session here. One that died stays until its session ends."""
-        now, revoked = time.time(), self.revoked
-        return sorted(id for id, seat in self._seats.items() if seat.expires > now and id not in revoked)
+        return sorted(set(self._seats.current(time.time())) - self.revoked)
 
     async def credentials(self, ids: Iterable[int]) -> dict[int, bytes]:
         """Credentials of enrolled members that are not revoked. Only those of absent ones need the cloud."""
         now, wanted = time.time(), set(ids) - self.revoked
-        found = {id: seat.credential for id in wanted if (seat := self._seats.get(id)) and seat.expires > now}
+        found = self._seats.credentials(wanted, now)
         if missing := sorted(wanted - found.keys()):
             reply = await self.cloud.request("POST", "/v1/members/credentials", Wanted(ids=missing))
             found |= {int(id): bytes.fromhex(data) for id, data in json.loads(reply).items()}
@@ -140,20 +119,25 @@ class Edge(Node):
                 raise NoSession("The device has no session at this edge, and must join.")
 
     async def refresh(self) -> None:
-        if self._home:
-            await self._home.refresh()
-        if (age := time.monotonic() - self._tried) > FRESH:
-            retrying = self._failure and self._reporting and not self._reporting.done()
-            report = self.start_report()
-            if age > STALE and not retrying:
-                await asyncio.wait([report], timeout=None if self._cut_off() else _WAIT)
+        if self.home:
+            await self.home.refresh()
+        if self._age() > FRESH or self._cut_off():
+            self._tidings.catch_up()
+        if self._age() > FRESH:
+            earlier = self._reporting and not self._reporting.done()
+            self.start_report()
+            # An earlier report may be from before this process was frozen, and then another is needed.
+            for _ in range(0 if earlier and self._failure else 2 if earlier else 1):
+                waiting, patience = self._age() > STALE, None if self._cut_off() else _WAIT
+                if not (waiting and (await asyncio.wait([self.start_report()], timeout=patience))[0]):
+                    break
         if self._cut_off():
             raise CutOff(
                 f"Edge {self.name!r} cannot learn who is revoked, so it serves nobody. {self._failure}"
             )
 
     def _cut_off(self) -> bool:
-        return not self._home and abs(time.time() - self._heard) > GRACE
+        return not self.home and abs(time.time() - self._tidings.known.heard) > GRACE
 
     def noted(self) -> None:
         self._more = True
@@ -179,72 +163,55 @@ class Edge(Node):
                 return
 
     async def _report(self) -> None:
+        asked, answer = time.time(), None
         try:
-            try:
-                await self._exchange()
-                due = not self._home and self.keyring.credential.due(time.time())
-            except Lapsed:
-                due = True
-            if due:
+            with contextlib.suppress(Lapsed):
+                answer = await self._exchange()
+            if answer is None or (not self.home and self.keyring.credential.due(time.time())):
                 self.keyring.renew(Papers.from_bytes(await self.cloud.request("POST", "/v1/members/renewal")))
-                await self._exchange()
-            self._failure = ""
+                answer = await self._exchange()
+            self._tidings.note(asked, answer)
         except (TierfedError, OSError) as error:
             if not self._failure:
                 _LOG.warning("The edge cannot report to the cloud. %s", error)
-            self._failure = str(error)
-            if isinstance(error, Revoked):
-                self._remember(self.directory, 0)
-            elif isinstance(error, DiskFull):  # The cloud can still say who is revoked.
+            if isinstance(error, DiskFull):  # The cloud can still say who is revoked.
                 with contextlib.suppress(TierfedError):
-                    await self._fetch("GET")
-        finally:
-            self._tried = time.monotonic()
+                    answer = await self._fetch("GET")
+            self._tidings.note(asked, answer, str(error) or "It failed.", revoked=isinstance(error, Revoked))
 
-    async def _exchange(self) -> None:
-        now, entries = time.time(), self.log.oldest(BATCH)
-        told = {id: self._seats[id] for id in islice(self._untold, BATCH)}
+    async def _exchange(self) -> Directory:
+        """Instances may tell the same news at once, since the cloud takes it only once."""
+        now, entries, told = time.time(), self.log.oldest(BATCH), self._seats.untold(BATCH)
         self._more = BATCH in (len(entries), len(told))
         sightings = [
             Sighting(id=id, seconds=seat.expires - now, **seat.details.model_dump())
             for id, seat in told.items()
         ]
-        await self._fetch(
-            "POST",
-            Report(address=self.address, position=self._position, sightings=sightings, entries=entries),
-        )
-        self._untold -= {id for id, seat in told.items() if self._seats[id] is seat}
+        report = Report(address=self.address, position=self._position, sightings=sightings, entries=entries)
+        answer = await self._fetch("POST", report)
+        self._seats.told(told)
         self.log.forget(entries)
+        return answer
 
-    async def _fetch(self, method: str, report: Report | None = None) -> None:
-        reply = await self.cloud.request(method, "/v1/directory", report, timeout=5)
-        self._remember(Directory.model_validate_json(reply), time.time())
-
-    def _remember(self, directory: Directory, heard: float) -> None:
-        self.directory, self._heard = directory, heard
-        if directory != self._saved.directory or abs(heard - self._saved.heard) > 60:
-            memory = Remembered(directory=directory, heard=heard)
-            with contextlib.suppress(Unavailable):
-                with self.store.write() as db:
-                    db.execute(upsert(_MEMORY), {"id": 0, "json": memory.model_dump_json()})
-                self._saved = memory
+    async def _fetch(self, method: str, report: Report | None = None) -> Directory:
+        return Directory.model_validate_json(
+            await self.cloud.request(method, "/v1/directory", report, timeout=5)
+        )
 
     async def seat(self, device: Credential, details: Details, seconds: float, event: str) -> None:
         """Begin, extend or end a session."""
-        now, old = time.time(), self._seats.get(device.id)
-        if seconds and old and details.serial <= old.details.serial and old.expires > now - 2 * WINDOW:
-            return  # A representative held this plea back, and the device has gone on without it.
-        seat = _Seat(device.to_bytes(), details, now + seconds)
-        with self.store.write(flush=False) as db:  # After a power cut the device just joins again.
-            db.execute(_SEAT, {**seat._asdict(), "id": device.id, "details": details.model_dump_json()})
+        with self._seats.changing(device.id) as old:
+            now = time.time()
+            if seconds and old and details.serial <= old.details.serial and old.expires > now - 2 * WINDOW:
+                return  # A representative held this plea back, and the device has gone on without it.
+            self._seats.put(device.id, Seat(device.to_bytes(), details, now + seconds))
             if (seconds > 0) != bool(old and old.expires > now):
                 self.log.add([entry(event, device.name)], self.name)
-        self._seats[device.id] = seat
-        self._untold.add(device.id)
         await self.tell_cloud()
 
     async def unseat(self, device: Caller) -> None:
-        await self.seat(Credential.from_bytes(device.credential), self._seats[device.id].details, 0, "left")
+        if seat := self._seats.get(device.id):
+            await self.seat(Credential.from_bytes(device.credential), seat.details, 0, "left")
 
     async def close(self) -> None:
         if self._reporting:
@@ -253,7 +220,9 @@ class Edge(Node):
             await link.close()
 
 
-ROUTES: Extension[Edge] = Extension("edge", tables=[_SEATS, _MEMORY, AUDIT])
+ROUTES: Extension[Edge] = Extension(
+    "edge", tables=[SEATS, MEMORY, AUDIT, *shared.TABLES], migrations=[add_told]
+)
 
 
 @ROUTES.route("POST", "/v1/admission/hello", anyone=True, limit=MAX_MESSAGE)

@@ -10,21 +10,23 @@ from tierfed.deploy.net.errors import Revoked, Unavailable
 from tierfed.deploy.net.limits import Buckets
 from tierfed.deploy.net.routes import Caller
 from tierfed.deploy.net.store import Store
-from tierfed.deploy.storage.folder import Folder
+from tierfed.deploy.storage.blobs import ABANDONED, Vault
 from tierfed.deploy.trust.keyring import Keyring
 
 T = TypeVar("T")
+SWEEP = 3600.0  # Seconds between two clean-ups of the blobs.
+_REFUSALS = 50  # That are logged at once, and then one a second.
 
 
 class Node:
-    def __init__(self, keyring: Keyring, store: Store, address: str) -> None:
-        self.keyring, self.store, self.address = keyring, store, address
+    def __init__(self, keyring: Keyring, store: Store, vault: Vault, address: str) -> None:
+        self.keyring, self.store, self.vault, self.address = keyring, store, vault, address
         self.id, self.name, self.folder = keyring.id, keyring.name, keyring.folder
         self.identity, self.root = keyring.key, keyring.root
         self.log = Audit(store)
-        self.vault = Folder(keyring.folder / ("jobs" if type(self).__name__ == "Cloud" else "work"))
+        self._swept = 0.0
         self._kept: dict[Any, Any] = {}
-        self._refusals = Buckets(rate=1, burst=50)
+        self._refusals = Buckets(rate=1, burst=_REFUSALS)
 
     @property
     def revoked(self) -> frozenset[int]:
@@ -51,8 +53,22 @@ class Node:
     def refused(self, who: str, reason: str) -> None:
         if self._refusals.take(None, time.monotonic()):  # Strangers must not be able to keep the disk busy.
             with contextlib.suppress(Unavailable):
-                self.log.add([entry("refused", who, reason)], self.name, flush=False)
-                self.noted()
+                if self.store.alone or self.store.due("refused", 1, _REFUSALS):
+                    self.log.add([entry("refused", who, reason)], self.name, flush=False)
+                    self.noted()
+
+    def check_stores(self) -> None:
+        """Raise `Unavailable` unless the database and the blobs answer."""
+        self.store.fact("vault")
+        self.vault.own.has("mark")
+
+    def sweep(self, known: Callable[[str], bool]) -> None:
+        """Now and then, drop abandoned uploads, and the old blobs of jobs that are not `known`."""
+        if abs((now := time.time()) - self._swept) >= SWEEP / 10:
+            self._swept = now
+            with contextlib.suppress(Unavailable):
+                if self.store.due("sweep", SWEEP):
+                    self.vault.sweep(known, now - ABANDONED)
 
     def check_revoked(self, caller: Caller) -> None:
         revoked = self.revoked

@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from tierfed.core.errors import InputError, nearest
 from tierfed.deploy.members.audit import AUDIT, Audit, entry
@@ -15,9 +14,9 @@ from tierfed.deploy.net.errors import BadCode, Revoked
 from tierfed.deploy.net.routes import Extension
 from tierfed.deploy.net.store import Store
 from tierfed.deploy.trust import tls
-from tierfed.deploy.trust.files import read_key
 from tierfed.privacy.wire import digest
 from tierfed.protocol.credentials import (
+    CLOUD,
     MAX_NAME,
     SECRET_SIZE,
     Application,
@@ -27,8 +26,6 @@ from tierfed.protocol.credentials import (
     Role,
     is_name,
 )
-
-ROOT_KEY, DATABASE = "root.pem", "cloud.sqlite"
 
 MEMBERS = sa.Table(
     "members",
@@ -46,9 +43,18 @@ TABLES: Extension[Any] = Extension("registry", tables=[MEMBERS, AUDIT])
 _M = MEMBERS.c
 
 
+def check_founded(store: Store) -> None:
+    """A cloud that began afresh would give out ids again, and take back everyone who was revoked."""
+    if not store.read(sa.select(_M.id).where(_M.id == CLOUD)):
+        raise InputError(
+            f"{store.name} holds no records of this federation. Give the database that it was made with, "
+            "or restore that from a copy."
+        )
+
+
 class Registry:
-    def __init__(self, folder: Path, store: Store) -> None:
-        self.root_key = read_key(folder / ROOT_KEY)
+    def __init__(self, root_key: Ed25519PrivateKey, store: Store) -> None:
+        self.root_key = root_key
         self._store, self._log = store, Audit(store)
 
     def _note(self, event: str, who: str, detail: str) -> None:
@@ -125,6 +131,10 @@ class Registry:
     def revoked(self) -> frozenset[int]:
         return frozenset(id for (id,) in self._store.read(_REVOKED))
 
+    def revocations(self) -> int:
+        """The size of `revoked`, which only grows."""
+        return int(self._store.read(_REVOCATIONS)[0][0])
+
     def credentials(self, ids: Iterable[int], now: float) -> dict[int, bytes]:
         query = sa.select(_M.id, _M.credential).where(_M.id.in_(list(ids)), ~_M.revoked, _M.key.is_not(None))
         found = {}
@@ -144,6 +154,7 @@ class Registry:
 
 
 _REVOKED = sa.select(_M.id).where(_M.revoked == sa.true(), _M.key.is_not(None))
+_REVOCATIONS = _REVOKED.with_only_columns(sa.func.count()).select_from(MEMBERS)
 
 
 def _alive(now: float) -> sa.ColumnElement[bool]:

@@ -7,37 +7,34 @@ import socket
 import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from tierfed.core.errors import InputError
-from tierfed.deploy.members import cloud as clouds
-from tierfed.deploy.members import edge as edges
+from tierfed.deploy.members.assembly import assemble
 from tierfed.deploy.members.cloud import Cloud
 from tierfed.deploy.members.edge import Edge
 from tierfed.deploy.members.enrolment import enrol, home_of, occupy
 from tierfed.deploy.members.founding import CLOUD_PORT, LISTENING, cloud_folder
-from tierfed.deploy.members.registry import DATABASE, TABLES
-from tierfed.deploy.net.app import App
-from tierfed.deploy.net.gate import Gate
 from tierfed.deploy.net.listening import LOOPBACK, address_of, listen
 from tierfed.deploy.net.routes import Extension
 from tierfed.deploy.net.server import Server
-from tierfed.deploy.net.store import Store
-from tierfed.deploy.storage.sqlite import Sqlite
+from tierfed.deploy.storage.urls import Stores
 from tierfed.deploy.trust.files import read_json, write_json
 from tierfed.deploy.trust.keyring import IDENTITY, Keyring
-from tierfed.protocol.clusters import Position, https, rough
+from tierfed.deploy.trust.secret import read_keys
+from tierfed.protocol.clusters import https, rough
 from tierfed.protocol.credentials import Role
-from tierfed.protocol.signing import Replays
 
+Keys = Keyring | str | os.PathLike[str]
 EDGE_PORT = 8444
 
 
 def _listen(
-    folder: Path, host: str, port: int | None, address: str | None, usual: int
+    folder: Path | None, host: str, port: int | None, address: str | None, usual: int
 ) -> tuple[socket.socket, str]:
     """A server comes back where it was, even from port 0, since members have stored its address."""
-    stored = read_json(folder / LISTENING)
+    stored = read_json(folder / LISTENING) if folder else {}
     address = stored.get("address") if address is None else https(address)
     if port is None:
         last = stored.get("port") if address == stored.get("address") else None
@@ -48,54 +45,50 @@ def _listen(
         if port:
             raise
         listener = listen(host, 0)
-    if (address, port := listener.getsockname()[1]) != (stored.get("address"), stored.get("port")):
+    port = listener.getsockname()[1]
+    if folder and (address, port) != (stored.get("address"), stored.get("port")):
         write_json(folder / LISTENING, address=address, port=port)
     return listener, address or address_of(host, listener)
+
+
+def _given(keys: Keys, role: Role) -> Keyring:
+    keyring = keys if isinstance(keys, Keyring) else read_keys(keys)
+    if keyring.role is not role:
+        raise InputError(f"These keys are for `tierfed {keyring.role}`, and not for `tierfed {role}`.")
+    return keyring
 
 
 def _server(
     keyring: Keyring,
     listener: socket.socket,
     address: str,
-    position: Position | None,
-    edge_extensions: Sequence[Extension[Edge]],
-    cloud_extensions: Sequence[Extension[Cloud]],
+    stores: Stores,
     cleanup: contextlib.ExitStack,
+    **options: Any,
 ) -> Server:
-    def store(name: str, extensions: Sequence[Extension[Cloud] | Extension[Edge]]) -> Store:
-        return cleanup.enter_context(
-            contextlib.closing(Store(Sqlite(keyring.folder / name), extensions, alone=True))
-        )
-
-    replays, cloud = Replays(), None
-    app = App(Gate(keyring, replays))
-    if keyring.role is Role.CLOUD:
-        cloud_extensions = [TABLES, clouds.ROUTES, *cloud_extensions]
-        cloud = Cloud(keyring, store(DATABASE, cloud_extensions), address)
-        app.mount(cloud, cloud_extensions)
-    edge_extensions = [edges.ROUTES, *edge_extensions]
-    edge = Edge(keyring, store("edge.sqlite", edge_extensions), address, position, app, replays, cloud)
-    app.mount(edge, edge_extensions)
+    # A database in the server's folder is its alone, since it holds the folder's lock.
+    parts = assemble(keyring, stores, address, alone=stores.database is None, **options)
 
     def on_handshake() -> None:
-        if cloud:
-            cloud.renew()
+        if parts.cloud:
+            parts.cloud.renew()
         elif keyring.credential.due(time.time()):
-            edge.start_report()
+            parts.edge.start_report()
 
-    tls = keyring.server_context(on_handshake)
+    # At a web address the platform ends TLS, and members check each reply's signature.
+    tls: Any = keyring.server_context(on_handshake) if address.startswith("https://") else None
     held = cleanup.pop_all()
 
     @contextlib.asynccontextmanager
     async def life() -> AsyncIterator[None]:
         with held:
             try:
-                await asyncio.wait([edge.start_report()], timeout=2)  # So that devices are sent here.
+                await asyncio.wait([parts.edge.start_report()], timeout=2)  # So that devices are sent here.
                 yield
             finally:
-                await edge.close()
+                await parts.close()
 
-    return Server(app, listener, address, tls, life, keyring)
+    return Server(parts.app, listener, address, tls, life, keyring)
 
 
 def cloud_server(
@@ -104,20 +97,29 @@ def cloud_server(
     port: int | None = None,
     *,
     address: str | None = None,
+    database: str | None = None,
+    blobs: str | None = None,
+    keys: Keys | None = None,
+    move: bool = False,
     extensions: Sequence[Extension[Cloud]] = (),
     edge_extensions: Sequence[Extension[Edge]] = (),
 ) -> Server:
-    """The cloud, with its own edge on the same port."""
-    folder = cloud_folder(federation)
+    """The cloud, with its own edge on the same port. With `keys` it uses no folder, and may have replicas."""
+    stores = Stores(database, blobs)
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(occupy(folder).release)
-        listener, address = _listen(folder, host, port, address, CLOUD_PORT)
+        if keys is None:
+            cleanup.callback(occupy(folder := cloud_folder(federation)).release)
+            keyring = Keyring(folder)
+        else:
+            keyring = _given(keys, Role.CLOUD)
+            address = address or keyring.cloud
+        listener, address = _listen(keyring.home, host, port, address, CLOUD_PORT)
         cleanup.enter_context(listener)
-        keyring = Keyring(folder)
         keyring.redirect(address)
-        if (operator := Path(federation, "operator", IDENTITY)).exists():
+        if keys is None and (operator := Path(federation, "operator", IDENTITY)).exists():
             Keyring(operator.parent).redirect(address)
-        return _server(keyring, listener, address, None, edge_extensions, extensions, cleanup)
+        routes = {"extensions": extensions, "edge_extensions": edge_extensions}
+        return _server(keyring, listener, address, stores, cleanup, move=move, **routes)
 
 
 def edge_server(
@@ -128,12 +130,25 @@ def edge_server(
     *,
     address: str | None = None,
     position: str | Sequence[float] | None = None,
+    database: str | None = None,
+    blobs: str | None = None,
+    keys: Keys | None = None,
+    move: bool = False,
     extensions: Sequence[Extension[Edge]] = (),
 ) -> Server:
-    folder, place = home_of(home, code), None if position is None else rough(position)
+    stores, place = Stores(database, blobs), None if position is None else rough(position)
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(occupy(folder).release)
-        keyring = enrol(folder, code, Role.EDGE)
-        listener, address = _listen(folder, host, port, address, EDGE_PORT)
+        if keys is None:
+            cleanup.callback(occupy(folder := home_of(home, code)).release)
+            keyring = enrol(folder, code, Role.EDGE)
+        else:
+            keyring = _given(keys, Role.EDGE)
+            if home or code:
+                raise InputError("An edge with --keys or TIERFED_KEYS takes no code and no --home.")
+            if address is None:
+                raise InputError("Give --address: the one at which devices reach every replica of this edge.")
+        listener, address = _listen(keyring.home, host, port, address, EDGE_PORT)
         cleanup.enter_context(listener)
-        return _server(keyring, listener, address, place, extensions, (), cleanup)
+        return _server(
+            keyring, listener, address, stores, cleanup, position=place, move=move, edge_extensions=extensions
+        )

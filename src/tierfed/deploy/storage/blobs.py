@@ -125,9 +125,18 @@ class Vault(ABC):
     """All of one server's blobs."""
 
     name: str  # For messages, so it holds no credentials.
+    trouble = ""  # Why it last failed.
 
     @abstractmethod
-    def blobs(self, job: str) -> Blobs: ...
+    def _at(self, place: str) -> Blobs: ...
+
+    def blobs(self, job: str) -> Blobs:
+        return self._at(checked(job))
+
+    @property
+    def own(self) -> Blobs:
+        """Those that belong to no job."""
+        return self._at("_own")
 
     @abstractmethod
     def jobs(self) -> Iterator[str]:

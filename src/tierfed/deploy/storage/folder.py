@@ -16,8 +16,8 @@ _MAPPED: WeakValueDictionary[tuple[str, int], mmap.mmap] = WeakValueDictionary()
 
 
 class FolderBlobs(Blobs):
-    def __init__(self, root: Path, job: str) -> None:
-        self.folder = root / checked(job)
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
 
     def path(self, name: str, suffix: str = "") -> Path:
         return self.folder / (checked(name) + suffix)
@@ -115,8 +115,8 @@ class Folder(Vault):
     def __init__(self, root: Path) -> None:
         self.name, self._root = str(root), root
 
-    def blobs(self, job: str) -> FolderBlobs:
-        return FolderBlobs(self._root, job)
+    def _at(self, place: str) -> Blobs:
+        return FolderBlobs(self._root / place)
 
     def jobs(self) -> Iterator[str]:
         return (path.name for path in self._root.glob("*") if is_name(path.name))
@@ -124,4 +124,4 @@ class Folder(Vault):
     def drop(self, job: str) -> None:
         super().drop(job)
         with contextlib.suppress(OSError):
-            self.blobs(job).folder.rmdir()
+            (self._root / job).rmdir()

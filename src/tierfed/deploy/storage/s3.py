@@ -105,15 +105,6 @@ class Bucket(Vault):
                 f"The settings for {self.name} are incomplete. Check the AWS_ variables."
             ) from None
 
-    def check(self) -> None:
-        """At start-up, name what is wrong with the bucket."""
-        try:
-            self.client.list_with_delimiter(f"{self._root}/none")
-        except (exceptions.BaseError, OSError) as error:
-            raise InputError(
-                f"Cannot open {self.name}: {_reason(error)}. Check --blobs and its credentials."
-            ) from None
-
     @contextlib.contextmanager
     def translated(self, name: str = "") -> Iterator[None]:
         try:
@@ -122,12 +113,13 @@ class Bucket(Vault):
             absent = isinstance(error, FileNotFoundError | exceptions.NotFoundError)
             if name and absent and "NoSuchBucket" not in str(error):
                 raise missing(name) from None
+            self.trouble = _reason(error)
             if self._warnings.take(None, time.monotonic()):
-                _LOG.warning("Cannot use %s: %s.", self.name, _reason(error))
+                _LOG.warning("Cannot use %s: %s.", self.name, self.trouble)
             raise Unavailable("The server cannot reach its bucket. Work goes on when it can.") from None
 
-    def blobs(self, job: str) -> Blobs:
-        return _Objects(self, f"{self._root}/{checked(job)}/")
+    def _at(self, place: str) -> Blobs:
+        return _Objects(self, f"{self._root}/{place}/")
 
     def jobs(self) -> Iterator[str]:
         with self.translated():
