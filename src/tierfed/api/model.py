@@ -26,6 +26,10 @@ if TYPE_CHECKING:
 Location = str | os.PathLike[str]
 
 
+def _is_table(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike) or hasattr(data, "columns")
+
+
 @dataclass(frozen=True)
 class Model:
     """A trained module together with the schema that turns raw data into its inputs."""
@@ -40,6 +44,12 @@ class Model:
         return Answers(self.module, self.schema, self.card, self.loss)
 
     def _batches(self, data: Any, options: dict[str, Any], *, labelled: bool) -> Iterator[Batch]:
+        if isinstance(data, list | tuple) and data and all(map(_is_table, data)):
+            if len(data) > 1:  # The parties of a vertical run.
+                from tierfed.data.vertical import joined_batches
+
+                return joined_batches(data, self.schema, validated(ReadOptions, options), labelled=labelled)
+            data = data[0]
         source = as_source(data) if labelled and self.schema.task != "anomaly" else as_unlabelled_source(data)
         if source is None:
             raise InputError("The Dataset is empty. Give one with rows.")
@@ -66,12 +76,9 @@ class Model:
 
         if isinstance(out, str | os.PathLike):
             path = Path(out)
-            if (
-                path.exists()
-                and isinstance(data, str | os.PathLike)
-                and Path(data).exists()
-                and path.samefile(data)
-            ):
+            entries = data if isinstance(data, list | tuple) else [data]
+            inputs = [Path(entry) for entry in entries if isinstance(entry, str | os.PathLike)]
+            if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
                 raise InputError(f"Predictions would overwrite their own input, {path}. Choose another out.")
             with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
                 return self.write_predictions(data, file, **options)

@@ -18,7 +18,7 @@ from tierfed.data.sources import Source, device_names
 from tierfed.data.words import counted, listing, number_text
 
 
-def dealt(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fleet:
+def fleet_of(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fleet:
     options, schema, timeline = request.options, corpus.schema, corpus.timeline
     y = np.full(corpus.x.shape[0], NO_LABEL if schema.negative else 0) if corpus.y is None else corpus.y
     tensors, unit = schema.kind == "tensor", "window" if timeline else "row"

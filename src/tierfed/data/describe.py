@@ -15,16 +15,19 @@ from tierfed.data.sources import Source
 def describe(sources: Sequence[Source], options: DataOptions) -> dict[str, Any]:
     """A JSON-ready account of rows, columns, the label, and what is left out and why."""
     request = Request(options, needs_label=False)
-    corpus = read(sources, None, request)
+    return described(read(sources, None, request), request.notices)
+
+
+def described(corpus: Corpus, notices: list[str]) -> dict[str, Any]:
     return {
         "kind": corpus.schema.kind,
         "rows": sum(corpus.sizes),
-        "label": _label(corpus, request.notices),
+        "label": _label(corpus, notices),
         "columns": [],
         "left_out": [],
         "read_as": [],
         **corpus.facts(),
-        "notices": request.notices,
+        "notices": notices,
     }
 
 

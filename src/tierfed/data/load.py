@@ -14,7 +14,7 @@ from tierfed.core.errors import InputError
 from tierfed.core.survey import Survey
 from tierfed.data import arrays, fingerprint, grids, scaling
 from tierfed.data.corpus import Corpus, Request
-from tierfed.data.dealing import dealt
+from tierfed.data.dealing import fleet_of
 from tierfed.data.fleet import Fleet, Shards
 from tierfed.data.labels import as_anomaly
 from tierfed.data.schema import Kind, Scale, Schema
@@ -136,8 +136,11 @@ def load(
             "A partition splits one source, and with several each is a device already. Leave `partition` out."
         )
     request = Request(options, private, schema)
-    corpus = read(sources, test, request)
-    return Loaded(corpus.schema, dealt(corpus, sources, request), request.notices, corpus.fingerprints)
+    return dealt(read(sources, test, request), sources, request)
+
+
+def dealt(corpus: Corpus, sources: Sequence[Source], request: Request) -> Loaded:
+    return Loaded(corpus.schema, fleet_of(corpus, sources, request), request.notices, corpus.fingerprints)
 
 
 def read(sources: Sequence[Any], test: Any, request: Request) -> Corpus:

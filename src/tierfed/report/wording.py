@@ -79,7 +79,8 @@ def privacy(summary: dict[str, Any]) -> str:
             "masked": "Updates were masked, so servers saw only groups' sums.",
             "paillier": "Updates were encrypted, so the cloud opened only their sum.",
         }
-        sums = hidden[summary["aggregation"]] + " " if summary["method"] not in ("pooled", "alone") else ""
+        adds = summary["method"] not in ("pooled", "alone", "split", "vertical")
+        sums = hidden[summary["aggregation"]] + " " if adds else ""
         return f"{sums}Without differential privacy, the model may remember rows that it trained on."
     unit = "any one record" if spent["unit"] == "record" else "all the data of any one device"
     return (

@@ -90,7 +90,7 @@ class _Run:
         if self._folder:
             self._folder.write(runs.JOB, parts.settled.job)
             self._folder.rewind(journal.rounds)
-        description = describe(job, parts.network.trainable, len(parts.fleet.names))
+        description = describe(job, parts.network.trainable, parts.devices)
         self._listen(Simulating(partial(look_at, parts)))
         self._listen(Started(description, job.rounds, journal.rounds))
         while not journal.over(job):
@@ -173,7 +173,7 @@ class _Run:
             self._journal,
             parts.channel.traffic,
             parameters=parts.network.trainable,
-            devices=len(fleet.names),
+            devices=parts.devices,
         )
         summary["cost"]["simulated_seconds"] = self._trainer.clock
         if guard:
@@ -182,6 +182,7 @@ class _Run:
             summary["data_digest"] = parts.settled.digests
         return (
             summary
+            | parts.facts
             | {"executor": parts.executor.name, "accelerator": parts.network.device.type}
             | {"isolated": parts.defence.isolated_names if parts.defence else []}
             | scored(

@@ -5,6 +5,7 @@ import numpy as np
 from tierfed.core.arrays import Array, Floats, Ids
 from tierfed.data.labels import labelled
 from tierfed.data.schema import Schema
+from tierfed.data.words import listing
 
 _ROWS = 30_000
 _BINS = 32
@@ -64,3 +65,10 @@ def _reveals(values: Floats, y: Ids, *, ordered: bool) -> bool:
         return False
     certain = table[table[:, rare] >= 0.99 * sizes, rare].sum()
     return bool(certain >= max(_LEAST_ROWS, 0.1 * classes[rare], 0.8 * (len(y) - sizes.max())))
+
+
+def leak_warning(names: list[str]) -> str:
+    return (
+        f"Warning: {listing(names, 20)} {'gives' if len(names) == 1 else 'give'} the label away, so scores "
+        f'will look too good. Unless known before the label is, leave out with --ignore "{",".join(names)}".'
+    )

@@ -20,7 +20,7 @@ from tierfed.data.tables.cells import Cells, encode
 from tierfed.data.tables.draft import LeftOut
 from tierfed.data.tables.formats import open_table
 from tierfed.data.tables.gather import Gathered, Slot, input_slots, label_slot
-from tierfed.data.tables.leaks import giveaways
+from tierfed.data.tables.leaks import giveaways, leak_warning
 from tierfed.data.tables.summary import column_facts, every_cell
 from tierfed.data.words import listing, name_key, natural, tidy
 
@@ -247,10 +247,7 @@ class Reading:
 
     def _warn_of_leaks(self, x: Floats, y: Array, schema: Schema) -> None:
         if names := giveaways(x, y, schema):
-            self.request.notices.append(
-                f"Warning: {listing(names, 20)} {'gives' if len(names) == 1 else 'give'} the label away, so scores "
-                f'will look too good. Unless known before the label is, leave out with --ignore "{",".join(names)}".'
-            )
+            self.request.notices.append(leak_warning(names))
 
     def _facts(self, schema: Schema, x: Floats) -> dict[str, Any]:
         place = {name: at for at, name in enumerate(self.names.values())}
