@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from tierfed.api.training import Result, job_of, keep
 from tierfed.core.data_options import ReadOptions
 from tierfed.core.errors import InputError
 from tierfed.core.events import Listener, Notice
-from tierfed.core.job import read_toml, validated
+from tierfed.core.job import Job, read_toml, validated
 from tierfed.core.policy import Policy
 from tierfed.core.runs import RunFolder
 from tierfed.core.watch_options import WATCHING
@@ -24,6 +25,15 @@ _WATCHED_ELSEWHERE = (
     "A submitted job is watched with `tierfed live`, and its fetched run goes to TensorBoard or MLflow with "
     "`tierfed track`."
 )
+
+
+def _for_the_field(sample: Any, options: dict[str, Any], listen: Listener) -> tuple[Job, Any, dict[str, Any]]:
+    job, sample, given = job_of(sample, options | {"engine": "field"})
+    if "test" in given or job.test or job.out:
+        raise InputError("A submitted job takes no test or out. Fetch its run, and then use evaluate.")
+    if any(getattr(job, name) for name in WATCHING):
+        listen(Notice(_WATCHED_ELSEWHERE))
+    return job, sample, given
 
 
 class Federation:
@@ -59,11 +69,7 @@ class Federation:
         """
         from tierfed.deploy.jobs.declaring import declare
 
-        job, sample, given = job_of(sample, options | {"engine": "field"})
-        if "test" in given or job.test or job.out:
-            raise InputError("A submitted job takes no test or out. Fetch its run, and then use evaluate.")
-        if any(getattr(job, name) for name in WATCHING):
-            on_event(Notice(_WATCHED_ELSEWHERE))
+        job, sample, given = _for_the_field(sample, options, on_event)
         with self._jobs() as jobs:
             jobs.all()  # Finds out now, before the model is exported, whether the cloud is there.
             offer, blobs, notices = declare(job, sample, schema, given.get("model"), loss)
@@ -71,6 +77,37 @@ class Federation:
                 on_event(Notice(notice))
             jobs.submit(offer, blobs)
         return offer.id
+
+    def retrain(
+        self,
+        sample: Any = None,
+        *,
+        out: Location,
+        every: float | str = "1h",
+        versions: int | None = None,
+        total_epsilon: float | None = None,
+        schema: Location | None = None,
+        loss: Callable[..., Any] | None = None,
+        stop: threading.Event | None = None,
+        on_event: Listener = log_notices,
+        **options: Any,
+    ) -> dict[str, Any]:
+        """Keep a model current: `submit` a job `every` so often, and keep its model unless it does worse.
+
+        Accepted versions are runs in `out`, and `out/current` is the one in use. It returns when a privacy budget
+        runs out, there are `versions`, or `stop` is set. The same call then goes on from there.
+        """
+        from tierfed.deploy.jobs.standing import Orders, StandingJob, seconds_in
+
+        job, sample, given = _for_the_field(sample, options, on_event)
+        model = given.get("model")
+        orders = Orders(job, sample, schema, model, loss, seconds_in(every), versions, total_epsilon)
+
+        def save(id: str, run: Path) -> dict[str, Any]:
+            return self.fetch(id, out=run, model=model).summary
+
+        with self._jobs() as jobs:
+            return StandingJob(orders, Path(out), jobs, save, on_event, stop or threading.Event()).run()
 
     def status(self) -> dict[str, Any]:
         """The newest `jobs`, with what each waits for; the `members`; and the end of the `audit` log."""

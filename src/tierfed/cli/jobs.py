@@ -26,6 +26,10 @@ _LOCAL_ONLY = (
     "buffer_size",
     *WATCHING,
 )
+FIELD_FLAGS = flags_of(Job, without=(*_LOCAL_ONLY, *SIMULATED, "personalize_epochs", "slow_factor"))
+SCHEMA = click.option(
+    "--schema", metavar="FILE", help="The columns, from `tierfed inspect --schema`, in place of a sample."
+)
 
 
 def _wait_and_fetch(
@@ -44,12 +48,10 @@ def _wait_and_fetch(
         )
 
 
-@flags_of(Job, without=(*_LOCAL_ONLY, *SIMULATED, "personalize_epochs", "slow_factor"))
+@FIELD_FLAGS
 @click.command()
 @click.argument("sample", nargs=-1, metavar="[SAMPLE | JOB.toml]")
-@click.option(
-    "--schema", metavar="FILE", help="The columns, from `tierfed inspect --schema`, in place of a sample."
-)
+@SCHEMA
 @click.option("--wait", is_flag=True, help="Follow the job, and fetch its run. --out implies this.")
 @_OUT
 @FEDERATION

@@ -1,4 +1,4 @@
-"""Opens a table of any format: text, Parquet, Excel, JSON Lines or a data frame."""
+"""Opens a table of any format: text, Parquet, Excel, JSON Lines, a collector's store or a data frame."""
 
 import io
 import json
@@ -12,6 +12,9 @@ import polars as pl
 
 from tierfed.core.data_options import ReadOptions
 from tierfed.core.errors import InputError, nearest
+from tierfed.data.collect.readings import MACHINE, TIME
+from tierfed.data.collect.store import is_store
+from tierfed.data.collect.table import collected
 from tierfed.data.schema import Schema
 from tierfed.data.sources import check_archive, path_of, reading
 from tierfed.data.tables.delimited import (
@@ -39,6 +42,8 @@ def open_table(source: Any, name: str, options: ReadOptions, schema: Schema | No
         with reading(name, *_POLARS_ERRORS):
             frame = _from_pandas(source) if hasattr(source, "iloc") else source
             return _lazy(name, frame, notation, "a data frame")
+    if is_store(path):
+        return _collected(path, notation)
     expected = {name_key(column.name) for column in schema.columns} if schema else set()
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     with reading(path, *_POLARS_ERRORS):
@@ -142,6 +147,13 @@ def _lazy(source: str, frame: pl.DataFrame | pl.LazyFrame, notation: Notation, r
         return _typed(source, frame.head(SAMPLE_ROWS), lambda: frame.iter_slices(rows), notation, read_as)
     head = frame.head(SAMPLE_ROWS).collect()
     return _typed(source, head, lambda: iter(frame.collect_batches(chunk_size=rows)), notation, read_as)
+
+
+def _collected(path: Path, notation: Notation) -> Table:
+    found, notation.decimal = collected(path), "point"
+    table = _lazy(str(path), found.frame, notation, f"collected readings ({found.account})")
+    table.keys, table.identity, table.lots = (TIME, MACHINE), found.identity, found.lots
+    return table
 
 
 def _json_lines(path: Path, options: ReadOptions, notation: Notation) -> Table:

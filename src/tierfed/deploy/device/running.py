@@ -15,7 +15,7 @@ from tierfed.deploy.members.membership import Membership
 
 
 @contextlib.contextmanager
-def _leaving_on_sigterm() -> Iterator[None]:
+def leaving_on_sigterm() -> Iterator[None]:
     """As on Ctrl-C, the device tells its edge that it goes. A program's own handler is left alone."""
     on_main = threading.current_thread() is threading.main_thread()
     if ours := on_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
@@ -46,7 +46,7 @@ def run_device(
     lock = occupy(folder)  # Two agents with one identity could answer one sum twice.
     try:
         with (
-            _leaving_on_sigterm(),
+            leaving_on_sigterm(),
             Membership(folder, code, where(), edge=edge, represent=represent) as member,
         ):
             say(f"This is {member.name}, with its key in {folder}. It is waiting for a job.")

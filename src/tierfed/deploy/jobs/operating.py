@@ -115,13 +115,15 @@ class Jobs:
         history = list(status.history)
         while more := self.status(id, len(history)).history:
             history += more
+        briefing, course = self.account(id)
+        weights = np.frombuffer(self._blob(id, course.kept or course.model), briefing.offer.dtype)
+        return Fetched(briefing, course, weights, history)
 
-        def blob(name: str) -> bytearray:
-            return download(self._request, f"/v1/jobs/{id}/blobs/{name}")
-
+    def account(self, id: str) -> tuple[Briefing, Course]:
+        """The cloud's record of an ended job, however it ended."""
         course = TypeAdapter(Course).validate_json(self._request("GET", f"/v1/jobs/{id}/course"))
-        offer = Offer.parse(SignedOffer.parse(bytes(blob("offer"))).offer)
-        briefing = Briefing(offer, Brief.parse(bytes(blob(course.brief_blob))))
-        return Fetched(
-            briefing, course, np.frombuffer(blob(course.kept or course.model), offer.dtype), history
-        )
+        offer = Offer.parse(SignedOffer.parse(bytes(self._blob(id, "offer"))).offer)
+        return Briefing(offer, Brief.parse(bytes(self._blob(id, course.brief_blob)))), course
+
+    def _blob(self, id: str, name: str) -> bytearray:
+        return download(self._request, f"/v1/jobs/{id}/blobs/{name}")
