@@ -12,27 +12,32 @@ from typing import Any, cast
 import numpy as np
 
 from tierfed.core import runs
+from tierfed.core.arrays import Ids
 from tierfed.core.errors import InputError
 from tierfed.core.job import Job
 from tierfed.core.marking import Marking
 from tierfed.core.runs import RunFolder
+from tierfed.core.split_options import SPLIT_METHODS
 from tierfed.core.survey import Survey
 from tierfed.data.fleet import Fleet, Shards
-from tierfed.data.load import Loaded, load
+from tierfed.data.load import Loaded
 from tierfed.data.schema import Schema
 from tierfed.learn.audit import membership
 from tierfed.learn.audit.inversion import Inapplicable
 from tierfed.learn.inference import TorchPredictor
-from tierfed.learn.models import build
+from tierfed.learn.models import for_schema
 from tierfed.learn.network import Network
 from tierfed.learn.saved import SavedModel
 from tierfed.learn.scoring import tally_rows
 from tierfed.learn.setting import seeded
 from tierfed.learn.sources import as_source, as_sources
 from tierfed.learn.step import Objective
+from tierfed.privacy.activations import Release
 from tierfed.privacy.ledger import default_path
 from tierfed.report import audit as report
 from tierfed.simulate.audit import CuriousServer
+from tierfed.simulate.inputs import read_data
+from tierfed.simulate.split.audit import CuriousEdge
 
 FORMAT = 1
 Location = str | os.PathLike[str]
@@ -59,7 +64,7 @@ def audit(
         _check_out(Path(out))
     with seeded(job.seed):
         final, objective = Network(saved.module(model)), Objective(loss)
-        loaded = _load(job, summary, saved.schema, data, test)
+        loaded, columns = _load(job, summary, saved.schema, data, test)
         schema, fleet = loaded.scaled(cast(Survey, None))  # The run's scales are known, so nothing is asked.
         notes = _check_data(job, summary, loaded) + _check_loss(
             job, summary, fleet, TorchPredictor(final, objective)
@@ -72,12 +77,19 @@ def audit(
         if job.personalize_epochs:
             notes.append("The devices' personal models were not tested. They remember more.")
         rebuilt = _reconstruction(job, summary, start or final, objective, schema, loaded, fleet, notes)
+        at_cut = None
+        if job.method in SPLIT_METHODS:
+            show = report.Examples(schema, loaded.fleet.train.x, loaded.fleet.train.y)
+            at_cut = _cut(
+                job, summary, saved, (start or final, final), objective, fleet, columns, show, notes
+            )
         result = {
             "format": FORMAT,
             "run": str(folder.path),
             "description": summary["description"],
             "protection": report.protection(job),
             "reconstruction": rebuilt,
+            "cut": at_cut,
             "membership": _membership(job, summary, final, objective, fleet),
             "notes": notes,
             "caution": report.CAUTION,
@@ -106,26 +118,24 @@ def _write_privately(path: Path, text: str) -> None:
         Path(scratch).unlink(missing_ok=True)
 
 
-def _load(job: Job, summary: dict[str, Any], schema: Schema, data: Any, test: Any) -> Loaded:
+def _load(
+    job: Job, summary: dict[str, Any], schema: Schema, data: Any, test: Any
+) -> tuple[Loaded, list[Ids]]:
+    """The run's data, and for a vertical run each party's places in a row."""
     if data is None and not job.data:
         raise InputError("This run's data was given in Python. Give it again: tierfed.audit(run, data=...).")
     test = job.test if test is None else test
-    loaded = load(
-        as_sources(job.data if data is None else data),
-        job,
-        test=None if test is None else as_source(test),
-        private=job.unit is not None,
-        schema=schema,
-    )
+    sources = as_sources(job.data if data is None else data)
+    loaded, joined = read_data(job, sources, None if test is None else as_source(test), schema)
     if summary["scored_on"] == "test" and loaded.fleet.test is None:
         raise InputError(
             "This run's test data was given in Python. Give it again: tierfed.audit(..., test=...)."
         )
     if summary["scored_on"] != "test" and loaded.fleet.test is not None and schema.kind != "tensor":
         raise InputError("This run had no test data, and giving some changes its split. Leave out test.")
-    if len(loaded.fleet.names) != summary["devices"]:
+    if len((joined or loaded.fleet).names) != summary["devices"]:
         raise InputError(f"{_CHANGED}, for all {summary['devices']} devices.")
-    return loaded
+    return loaded, joined.columns if joined else []
 
 
 def _check_data(job: Job, summary: dict[str, Any], loaded: Loaded) -> list[str]:
@@ -167,9 +177,7 @@ def _charged(noise: float) -> set[str]:
 
 def _starting_model(job: Job, saved: SavedModel, model: Any) -> Network | None:
     schema = saved.schema
-    module = build(
-        saved.card.architecture if model is None else model, schema.input_shape, schema.outputs, job.seed
-    )
+    module = for_schema(saved.card.architecture if model is None else model, schema, job.seed)
     if not job.init_from:
         return Network(module)
     earlier = RunFolder(job.init_from)
@@ -188,6 +196,8 @@ def _reconstruction(
 ) -> dict[str, Any]:
     if not job.federated:
         return {"skipped": f"the method {job.method} sends no updates to a server"}
+    if job.method in SPLIT_METHODS and not summary["split"]["devices_uncut"]:
+        return {"skipped": "the edge sees each row's activations, which were tested in place of updates"}
     noise = summary["privacy"]["noise_multiplier"] if job.unit else None
     raw = loaded.fleet.train
     show = report.Examples(schema, raw.x, raw.y)
@@ -201,6 +211,38 @@ def _reconstruction(
         return {"skipped": str(reason)}
     notes += server.notes
     return {"skipped": None, "shown_as": show.kind, "scenes": scenes}
+
+
+def _cut(
+    job: Job,
+    summary: dict[str, Any],
+    saved: SavedModel,
+    models: tuple[Network, Network],
+    objective: Objective,
+    fleet: Fleet,
+    columns: list[Ids],
+    show: report.Examples,
+    notes: list[str],
+) -> dict[str, Any]:
+    """`models` are the run's first and last."""
+    cost = Release.stated(summary["privacy"]["noise_multiplier"]) if job.unit else None
+    try:
+        edge = CuriousEdge(
+            models[0],
+            objective,
+            saved.schema,
+            fleet.train,
+            fleet.holdout or fleet.test,
+            job=job,
+            taken=summary["split"]["devices_by_cut"],
+            columns=columns,
+        )
+    except Inapplicable as reason:
+        return {"skipped": str(reason)}
+    found = edge.as_trained(models[1].read(), cost, show) | {"metrics": summary["metrics"]}
+    trials = list(edge.trials(saved.card.rare))
+    notes += edge.notes
+    return {"skipped": None, "shown_as": show.kind, "trials": trials} | found
 
 
 def _membership(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tierfed.core.errors import InputError
+from tierfed.core.job import Job
 from tierfed.core.pipeline import packed_size
 
 
@@ -40,6 +41,12 @@ class Load:
     def bytes_a_row(self, cut: Cut) -> float:
         """Each way."""
         return packed_size(self.batch_size * (cut.width + cut.back_width), int8=self.int8) / self.batch_size
+
+
+def load_of(job: Job, rows: float) -> Load:
+    assert job.batch_size
+    copies = 2 if job.optimizer == "adam" else int(bool(job.momentum))
+    return Load(rows, job.batch_size, job.in_flight or 1, job.compress == "int8", copies)
 
 
 @dataclass(frozen=True)

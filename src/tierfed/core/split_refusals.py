@@ -96,12 +96,6 @@ SPLIT_REFUSALS = (
         "Leave those out",
     ),
     Refusal(
-        "vertical over a network",
-        lambda job: job.method == "vertical" and job.networked,
-        "it runs only in one process",
-        "Use the local engine",
-    ),
-    Refusal(
         "device_memory, link_speed or link_delay over a network",
         lambda job: job.networked and _any_set(job, *SIMULATED_MEANS),
         "they are for simulated devices, and a real one measures its own",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from tierfed.core.arrays import Ids
+from tierfed.core.arrays import Array, Floats, Ids
 from tierfed.core.data_options import DataOptions, ReadOptions
 from tierfed.core.errors import InputError
 from tierfed.data import arrays, fingerprint
@@ -30,13 +30,19 @@ MOST_PARTIES = 100
 
 @dataclass(frozen=True)
 class Joined:
-    """The rows that all parties have, as one device's. `columns` has each party's places in a row of input."""
+    """The rows that all parties have, as one device's."""
 
     loaded: Loaded
     names: list[str]
-    columns: list[Ids]
+    features: list[Ids]  # Each party's places among the encoded columns.
+    holder: int  # The party with the labels.
     counts: dict[str, Any]
     corpus: Corpus
+
+    @property
+    def columns(self) -> list[Ids]:
+        """Each party's places in a row as the model gets it."""
+        return [input_places(self.loaded.schema, own) for own in self.features]
 
     def description(self) -> dict[str, Any]:
         return described(self.corpus, self.loaded.notices) | {"alignment": self.counts}
@@ -45,29 +51,30 @@ class Joined:
 def join(
     sources: Sequence[Any], options: DataOptions, id_column: str | None, test: Any, schema: Schema | None
 ) -> Joined:
-    kinds, request = (
-        {kind_of(source) for source in sources},
-        Request(options.model_copy(update={"devices": 1})),
-    )
+    kinds = {"signal" if options.windowed else kind_of(source) for source in sources}
     if not 2 <= len(sources) <= MOST_PARTIES or kinds not in ({"table"}, {"tensor"}):
         raise InputError(
             f"vertical needs a table, or else an (x, y) pair, for each of 2 to {MOST_PARTIES} parties, with "
             "different columns of the same rows. For devices with different rows, use split or splitfed."
         )
+    if schema and {schema.kind} != kinds:
+        raise InputError("The earlier run was trained on another kind of data. Train a new model.")
+    request = Request(options.model_copy(update={"devices": 1}), schema=schema)
     if kinds == {"tensor"}:
-        corpus = read([_side_by_side(sources, id_column)], test, replace(request, schema=schema))
-        owners = np.repeat(np.arange(len(sources)), [pair.x.shape[1] for pair in sources])
-        counts: dict[str, Any] = {"matched": corpus.sizes[0]}
+        corpus = read([_side_by_side(sources, id_column)], test, request)
+        ends = np.cumsum([pair.x.shape[1] for pair in sources])
+        features, holder, counts = np.split(np.arange(ends[-1]), ends[:-1]), 0, {"matched": corpus.sizes[0]}
     else:
         parties = _Parties(sources, options, id_column, schema, labelled=True)
         request.notices.extend(parties.notices)
-        corpus, owners, counts = parties.corpus, parties.owners(), parties.alignment.counts()
+        corpus, features, holder = parties.corpus, parties.features(), parties.holder
+        counts = parties.alignment.counts()
         if test is not None:
             held = read([test], None, Request(options, schema=corpus.schema))
-            assert held.y is not None
             corpus = replace(corpus, test=(held.x, held.y))
-    columns = [np.flatnonzero(owners == party) for party in range(len(sources))]
-    return Joined(dealt(corpus, sources[:1], request), device_names(sources), columns, counts, corpus)
+    return Joined(
+        dealt(corpus, sources[:1], request), device_names(sources), features, holder, counts, corpus
+    )
 
 
 def _side_by_side(pairs: Sequence[arrays.Pair], id_column: str | None) -> arrays.Pair:
@@ -107,14 +114,14 @@ class _Parties:
         self.alignment: Alignment = align(tables, self._id)
         self.notices = self.alignment.notices()
         self._label = self._label_column() if labelled else None
-        holder = next((table for table in tables if self._label and table.find(self._label)), None)
+        self.holder = next((at for at, table in enumerate(tables) if table.find(self._label or "")), 0)
         self._ignored, self._forced = (
             sites.resolve_all(wanted, option, self._names, tables[0])
             for wanted, option in ((options.ignore, "--ignore"), (options.categories, "--categories"))
         )
         self._check_columns()
         self._own = [
-            read([source], None, self._request(table, holds_label=table is holder))
+            read([source], None, self._request(table, holds_label=table is tables[self.holder]))
             for source, table in zip(sources, tables, strict=True)
         ]
         self.corpus = self._joined()
@@ -126,7 +133,8 @@ class _Parties:
                 f"All parties have {listing(shared)}." if shared else "The parties have no column in common."
             )
             raise InputError(f"Say which column names the rows, with --id-column. {found}")
-        return [sites.resolve(name, "--id-column", table.by_key, table) for table in self._tables][0]
+        spellings = [sites.resolve(name, "--id-column", table.by_key, table) for table in self._tables]
+        return spellings[0]
 
     def _label_column(self) -> str:
         name, last = self._given.label if self._given else self._options.label, self._tables[-1]
@@ -159,10 +167,8 @@ class _Parties:
 
     def _request(self, table: Table, *, holds_label: bool) -> Request:
         """How one party reads its own table."""
-        label, schema = self._label if holds_label else None, self._given
-        if schema:
-            columns = tuple(column for column in schema.columns if table.find(column.name))
-            schema = schema.model_copy(update={"columns": columns, "label": label, "shape": (len(columns),)})
+        label = self._label if holds_label else None
+        schema = _own_schema(self._given, table, label) if self._given else None
         unread = {self._id, self._label, *self._ignored} - {label}
         own = {
             "label": label,
@@ -183,7 +189,7 @@ class _Parties:
         wanted = self._given.features if self._given else sorted(places, key=lambda n: natural(name_key(n)))
         order = [places[name] for name in wanted]
         x = np.hstack([corpus.x[at] for corpus, at in zip(own, rows, strict=True)])[:, order]
-        holder = next((party for party, corpus in enumerate(own) if corpus.y is not None), 0)
+        holder = self.holder
         labels = own[holder].y
         y = None if labels is None else labels[rows[holder]]
         schema = self._given or own[holder].schema.model_copy(
@@ -209,18 +215,47 @@ class _Parties:
         found = {getattr(corpus.schema, notation) for corpus in self._own} - {None}
         return found.pop() if len(found) == 1 else None
 
-    def owners(self) -> Ids:
-        """The party behind each entry of a row as the model gets it."""
-        party = {name: at for at, corpus in enumerate(self._own) for name in corpus.schema.features}
-        schema = self.corpus.schema
-        c = (
-            schema.preprocessing()
-            if schema.fitted
-            else schema.model_copy(update={"scales": ()}).preprocessing()
-        )
-        columns = np.concatenate([c[name] for name in ("numeric", "flagged", "wave_columns", "slot_columns")])
-        owners: Ids = np.array([party[name] for name in schema.features])[columns]
-        return owners
+    def features(self) -> list[Ids]:
+        return [_places(self.corpus.schema, own.schema) for own in self._own]
+
+
+def _places(whole: Schema, own: Schema) -> Ids:
+    return np.array([whole.features.index(name) for name in own.features], np.int64)
+
+
+def _own_schema(schema: Schema, table: Table, label: str | None) -> Schema:
+    columns = tuple(column for column in schema.columns if table.find(column.name))
+    return schema.model_copy(update={"columns": columns, "label": label, "shape": (len(columns),)})
+
+
+def input_places(schema: Schema, features: Ids) -> Ids:
+    """The places in a row, as the model gets it, that come from these encoded columns."""
+    if schema.kind != "table":
+        return features
+    made = schema.model_copy(update={"scales": ()}).preprocessing()
+    columns = np.concatenate([made[name] for name in ("numeric", "flagged", "wave_columns", "slot_columns")])
+    return np.flatnonzero(np.isin(columns, features))
+
+
+@dataclass(frozen=True)
+class Party:
+    """One table's rows in the order of their ids. `x` has NaN in all but its `features`."""
+
+    x: Floats
+    y: Array | None
+    ids: list[str]
+    features: Ids
+
+
+def read_party(source: Any, options: DataOptions, schema: Schema, id_column: str) -> Party:
+    """One party's table by itself, through the schema of all."""
+    table = open_table(source, "the data frame", options, schema)
+    found = align([table], sites.resolve(id_column, "--id-column", table.by_key, table))
+    own = _own_schema(schema, table, schema.label if table.find(schema.label or "") else None)
+    corpus, (rows,) = read([source], None, Request(options, schema=own, needs_label=False)), found.rows
+    x, features = np.full((len(rows), len(schema.columns)), np.nan), _places(schema, own)
+    x[:, features] = corpus.x[rows]
+    return Party(x, None if corpus.y is None else corpus.y[rows], found.ids.to_list(), features)
 
 
 def joined_batches(
@@ -235,11 +270,8 @@ def joined_batches(
     corpus, found = parties.corpus, parties.alignment
     for notice in found.warnings():
         logging.getLogger("tierfed").warning(notice)
-    x, order, step = (
-        Scaled(corpus.x, schema),
-        np.argsort(found.rows[0]),
-        arrays.batch_rows(schema.input_shape),
-    )
+    x, order = Scaled(corpus.x, schema), np.argsort(found.rows[0])
+    step = arrays.batch_rows(schema.input_shape)
     for start in range(0, len(order), step):
         rows = order[start : start + step]
         y = None if corpus.y is None else schema.scale_target(corpus.y[rows])

@@ -41,6 +41,16 @@ class Release:
             count, Charge(noise / math.sqrt(1 - _LABEL_SHARE)), Charge(noise / math.sqrt(_LABEL_SHARE))
         )
 
+    @classmethod
+    def stated(cls, noise_multiplier: float) -> "Release":
+        """From a run's summary, for playing its noise again. That does not say what the count cost."""
+        return cls.at(noise_multiplier * math.sqrt(1 - _LABEL_SHARE), Charge(0.0))
+
+    def spoiled_labels(self, classes: int) -> float:
+        """About what share of the classes the noise changes."""
+        y = np.zeros(4096, np.int64)
+        return float(noised_labels(y, y == 0, min(classes, 1000), self.labels).astype(bool).mean())
+
     @property
     def charges(self) -> tuple[Charge, ...]:
         return self.count, self.activations, self.labels

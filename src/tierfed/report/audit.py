@@ -14,7 +14,7 @@ from tierfed.data.fleet import Inputs
 from tierfed.data.schema import Column, Scale, Schema
 from tierfed.data.words import counted
 from tierfed.learn.audit.likeness import is_picture
-from tierfed.report import terminal
+from tierfed.report import terminal, wording
 from tierfed.report.charts import Line, chart
 from tierfed.report.html import page
 
@@ -22,11 +22,16 @@ CAUTION = (
     "A failed attempt proves nothing: a stronger method, more rounds or outside knowledge may succeed. "
     "Only differential privacy sets a limit."
 )
+TRIALS = (
+    "Each defence had one short training, so compare its scores with 'none'. Error is 0 for an exact copy and 1 "
+    "for a blind guess. Decorrelation hides nothing until training has had time to act on it."
+)
 SCENES = {"one row": "One row, one step", "few rows": "A few rows, one step", "real": "The job's real turn"}
 VIEWS = {
     "original": "Original",
     "unprotected": "Unprotected",
     "protected": "As protected",
+    "rebuilt": "Rebuilt",
     "guess": "Blind guess",
 }
 _PNG = "data:image/png;base64,"
@@ -113,6 +118,7 @@ def protection(job: Job) -> list[str]:
     """What stands between a device's update and the server."""
     sums = {"plain": [], "masked": ["masked sums"], "paillier": ["Paillier sums"]}[job.protection]
     noise = [f"clipping and noise for each {job.unit} (epsilon {job.epsilon:g})"] if job.unit else []
+    noise += [f"decorrelation {job.decorrelation:g}"] if job.decorrelation else []
     return sums + noise + ["int8 rounding"] * (job.compress == "int8")
 
 
@@ -174,12 +180,64 @@ def _sketches(example: dict[str, Any], views: list[str]) -> str:
     return "\n".join(" " + " ".join(line) for line in zip(*columns, strict=True)) + "\n"
 
 
+def _show_example(example: dict[str, Any], kind: str) -> None:
+    views = [view for view in VIEWS if view in example]
+    if kind == "pictures":
+        terminal.say(_sketches(example, views))
+    else:
+        names = list(example["original"])[:_TERMINAL_CELLS]
+        cells = ([name, *(example[view][name] for view in views)] for name in names)
+        terminal.table(["", *(VIEWS[view] for view in views)], cells, numeric=True)
+
+
+def _cut_text(cut: dict[str, Any]) -> str:
+    if cut["skipped"]:
+        return f"The cut was not tested: {cut['skipped']}."
+    inputs, labels = cut["inputs"], cut["labels"]
+    return (
+        f"From the activations at {cut['cut']!r}, the edge rebuilt {inputs['recovered']} of {inputs['scored']} "
+        f"rows. It got {labels['recovered']:.0%} of the labels ({labels['how']}), where chance gets "
+        f"{labels['chance']:.0%}."
+    )
+
+
+def _cut_table(cut: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    metrics = [name for name in ("accuracy", "pr_auc", "r2") if name in cut["trials"][0]["metrics"]]
+    rows = [
+        [
+            trial.get("defence", "this run"),
+            trial["cut"],
+            trial["inputs"]["verdict"],
+            f"{trial['inputs']['recovered']}/{trial['inputs']['scored']}",
+            f"{trial['inputs']['error']:.2f}",
+            f"{trial['labels']['recovered']:.0%}",
+            *(wording.score(name, trial["metrics"].get(name)) for name in metrics),
+        ]
+        for trial in (cut, *cut["trials"])
+    ]
+    return [
+        "Defence",
+        "Cut",
+        "Inputs",
+        "Rows",
+        "Error",
+        "Labels",
+        *map(wording.METRICS.__getitem__, metrics),
+    ], rows
+
+
 def show(result: dict[str, Any]) -> None:
     rebuilt, test = result["reconstruction"], result["membership"]
     terminal.say(f"Audit of {result['description']}. {_protection_text(result)}")
-    if rebuilt["skipped"]:
+    if cut := result["cut"]:
+        terminal.say(_cut_text(cut))
+        if not cut["skipped"]:
+            _show_example(cut["examples"][0], cut["shown_as"])
+            terminal.table(*_cut_table(cut))
+            terminal.say(TRIALS)
+    if rebuilt["skipped"] and not cut:
         terminal.say(f"No rows were rebuilt: {rebuilt['skipped']}.")
-    else:
+    elif not rebuilt["skipped"]:
         terminal.table(
             ["Rebuilding rows from", "Update", "Result", "Rows", "Decoys"],
             (
@@ -197,14 +255,7 @@ def show(result: dict[str, Any]) -> None:
         terminal.say(
             "Decoys were in no update, so they show what luck alone recovers. From one row, one step:"
         )
-        example = rebuilt["scenes"][0]["examples"][0]
-        views = [view for view in VIEWS if view in example]
-        if rebuilt["shown_as"] == "pictures":
-            terminal.say(_sketches(example, views))
-        else:
-            names = list(example["original"])[:_TERMINAL_CELLS]
-            cells = ([name, *(example[view][name] for view in views)] for name in names)
-            terminal.table(["", *(VIEWS[view] for view in views)], cells, numeric=True)
+        _show_example(rebuilt["scenes"][0]["examples"][0], rebuilt["shown_as"])
     terminal.say(_membership_text(test))
     if not test["skipped"]:
         terminal.table(_membership_headings(test), _membership_rows(test), numeric=True)
@@ -230,6 +281,9 @@ def render(result: dict[str, Any]) -> str:
         protection=_protection_text(result),
         membership=membership,
         membership_text=_membership_text(test),
+        cut_text=_cut_text,
+        cut_table=_cut_table,
+        trials=TRIALS,
         scenes=SCENES,
         views=VIEWS,
         behind=_behind,

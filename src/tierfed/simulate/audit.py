@@ -24,6 +24,7 @@ from tierfed.privacy.noise import clip_rows, noised
 from tierfed.protocol.questions import groups_for
 
 FEWEST_ROWS = 16
+RANKS = ("recovered", "traces", "none found")
 _FEW = 4
 _EXAMPLES = 6
 _MOST_SUMMED = 64
@@ -55,6 +56,15 @@ def usable(shards: Shards, rows: Ids) -> Ids:
     finite = [np.isfinite(values[rows]).reshape(len(rows), -1).all(axis=1) for values in (shards.x, shards.y)]
     kept: Ids = rows[finite[0] & finite[1]]
     return kept
+
+
+def with_outside(train: Shards, outside: Shards | None, notes: list[str]) -> tuple[Shards, Shards]:
+    """Rows to train on, and rows that no device trains on."""
+    if outside is not None and len(outside.rows) >= FEWEST_ROWS:
+        return train, outside
+    notes.append("A quarter of the training rows stood in as decoys, and were in no update.")
+    kept = replace(train, rows=np.delete(train.rows, np.s_[3::4]), offsets=train.offsets - train.offsets // 4)
+    return kept, replace(train, rows=train.rows[3::4])
 
 
 def smallest_group(job: Job, train: Shards) -> Ids:
@@ -90,12 +100,7 @@ class CuriousServer:
         self._counts, self.notes = None, list[str]()
         if job.skew_correction and classes > 1:
             self._counts = np.bincount(train.y[train.rows], minlength=classes).astype(np.float64)
-        if outside is None or len(outside.rows) < FEWEST_ROWS:
-            outside = replace(train, rows=train.rows[3::4])
-            train = replace(
-                train, rows=np.delete(train.rows, np.s_[3::4]), offsets=train.offsets - train.offsets // 4
-            )
-            self.notes.append("A quarter of the training rows stood in as decoys, and were in no update.")
+        train, outside = with_outside(train, outside, self.notes)
         self._train, self._group = train, smallest_group(job, train)
         rows = usable(outside, self._rng.permutation(outside.rows)[: self._most])
         if len(rows) < 4:
@@ -196,8 +201,7 @@ class CuriousServer:
                 break
         if not attempts:
             raise Inapplicable(", and ".join(reasons))
-        ranks = ("recovered", "traces", "none found")
-        return min(attempts, key=lambda a: (ranks.index(a.scores["verdict"]), a.scores["error"]))
+        return min(attempts, key=lambda a: (RANKS.index(a.scores["verdict"]), a.scores["error"]))
 
     def _scored(self, technique: str, candidates: Floats, targets: Rows, updates: Ids) -> Attempt:
         found, errors, controls = np.empty_like(targets.x), np.empty(len(updates)), []

@@ -141,7 +141,7 @@ def set_up(job: Job, given: Given, earlier: Settled | None, stack: ExitStack) ->
         guard.id if guard else None,
     )
     chosen = settled, inputs.architecture, network, executor, channel, defence, trainer, examiner, tunes
-    notices = loaded.notices + ([splitting.notice] if splitting else [])
+    notices = loaded.notices + (splitting.notices(agreed.budget) if splitting else [])
     return Parts(job, schema, fleet, notices, *chosen, len((inputs.joined or fleet).names))
 
 

@@ -153,7 +153,7 @@ class Inverter:
             made = _as_sent(of_parts(self._mean + self._spread * trial), sight, softness)
             distance = _cosine_distance([each.view(updates, parts, -1).sum(1) for each in made], seen)
             # As the match nears perfection the prior fades, so it never blurs what can be had exactly.
-            cost = distance.sum() + prior * (distance.detach().sqrt() * _roughness(trial, updates)).sum()
+            cost = distance.sum() + prior * (distance.detach().sqrt() * roughness(trial, updates)).sum()
             if not cost.requires_grad:
                 raise Inapplicable("no gradient reaches the model's inputs")
             (slope,) = torch.autograd.grad(cost, trial, materialize_grads=True)
@@ -192,7 +192,7 @@ def _cosine_distance(made: list[Tensor], seen: list[Tensor]) -> Tensor:
     return (1 - torch.stack(likeness).sum(0)).clamp(min=0)
 
 
-def _roughness(z: Tensor, updates: int) -> Tensor:
+def roughness(z: Tensor, updates: int) -> Tensor:
     """Total variation along the axes of pictures and signals, for each update. A table's row has none."""
     axes = [axis for axis in range(3, z.dim()) if z.shape[axis] > 1]
     return sum((z.diff(dim=a).abs().reshape(updates, -1).mean(1) for a in axes), start=z.new_zeros(updates))

@@ -21,9 +21,9 @@ def example_rows(schema: Schema, train: Shards) -> Array:
     return made_up_rows(schema, dtype, 3)
 
 
-def cutter_for(job: Job, network: Network, example: Array) -> Cutter:
+def cutter_for(job: Job, network: Network, example: Array, *, training: bool = True) -> Cutter:
     # A vertical party cannot finish a row by itself, so there the edge is of use even if it only adds.
-    return Cutter(network, example, edge_may_idle=job.method == "vertical")
+    return Cutter(network, example, training=training, edge_may_idle=job.method == "vertical")
 
 
 def settle_cuts(job: Job, cutter: Cutter) -> Job:
@@ -33,7 +33,7 @@ def settle_cuts(job: Job, cutter: Cutter) -> Job:
     if not cutter.cuts:
         raise InputError(f"The model cannot be cut: it needs a layer with weights on each side. {NO_CUT}")
     if job.method == "u-split":
-        job = job.filled(back_cut=cutter.cuts[-1].name)
+        job = job.filled(back_cut=last_cut(cutter))
     if not (cuts := cutter.costs(job.back_cut)):
         raise InputError(
             f"No cut before {job.back_cut!r} leaves the edge anything to train. Name a later back_cut, use a "
@@ -47,6 +47,13 @@ def settle_cuts(job: Job, cutter: Cutter) -> Job:
     if job.cut not in (None, "auto"):
         cutter.check(job.cut, job.back_cut)
     return job
+
+
+def last_cut(cutter: Cutter) -> str | None:
+    """The deepest that has weights after it."""
+    return [cut.name for cut in cutter.cuts if cut.weights < cutter.uncut.weights or cut is cutter.cuts[0]][
+        -1
+    ]
 
 
 def menu(job: Job, cutter: Cutter) -> list[Cut]:

@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from tierfed.core.cuts import Cut
+from tierfed.core.cuts import Cut, load_of
 from tierfed.core.defaults import Census, settle
 from tierfed.core.errors import InputError
 from tierfed.core.job import GIVEN
 from tierfed.core.split_defaults import for_splitting
 from tierfed.learn.split.choosing import cutter_for, example_rows, settle_cuts
 from tierfed.simulate.inputs import Inputs
-from tierfed.simulate.split.world import load_of
 
 
 def cut_costs(inputs: Inputs) -> dict[str, Any]:

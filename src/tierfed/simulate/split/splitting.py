@@ -20,6 +20,7 @@ from tierfed.learn.split.choosing import (
     settle_cuts,
 )
 from tierfed.privacy.activations import check_labels, release
+from tierfed.privacy.budget import Budget
 from tierfed.privacy.guard import Guard
 from tierfed.protocol.splitting import split_facts, split_notice
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from tierfed.data.vertical import Joined
 
 _MOST_RELEASED = 2**30  # Values.
+_DROWNING = 0.1  # The noise multiplier from which to warn.
 
 
 class Splitting:
@@ -45,7 +47,21 @@ class Splitting:
                 )
             self._front = private_front(job, network, example)
             job = settle_clip(job, self._front, loaded.schema, example.dtype)
-        self.job, self.notice = job, split_notice(job)
+        self.job = job
+
+    def notices(self, budget: Budget | None) -> list[str]:
+        if not (budget and (cost := budget.release) and cost.activations.noise > _DROWNING):
+            return [split_notice(self.job)]
+        classify = self._schema.task == "classify"
+        spoiled = (
+            f" and changes about {cost.spoiled_labels(self._schema.outputs):.0%} of the labels" * classify
+        )
+        return [
+            split_notice(self.job),
+            f"Warning: the noise on each activation is {2 * cost.activations.noise:.2g} times the bound on a whole "
+            f"row's{spoiled}, so expect a poor model unless there are very many rows. With the same epsilon, "
+            "fedavg learns far more.",
+        ]
 
     def released(self, shards: Shards, guard: Guard) -> dict[str, Array]:
         """Every device pays for its noised table, and makes it."""

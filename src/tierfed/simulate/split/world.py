@@ -7,15 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from tierfed.core.arrays import Floats, Ids
-from tierfed.core.cuts import Cut, Load, Means, choose_cut, turn_seconds
+from tierfed.core.cuts import Cut, Means, choose_cut, load_of, turn_seconds
 from tierfed.core.job import Job
+from tierfed.protocol.field.cuts import granted
 from tierfed.simulate.conditions import SECONDS_A_ROW, Conditions
-
-
-def load_of(job: Job, rows: float) -> Load:
-    assert job.batch_size
-    copies = 2 if job.optimizer == "adam" else int(bool(job.momentum))
-    return Load(rows, job.batch_size, job.in_flight or 1, job.compress == "int8", copies)
 
 
 def simulated_cuts(
@@ -35,22 +30,13 @@ def simulated_cuts(
         (load_of(job, rows), replace(means, flops=speed))
         for rows, speed in zip(rows_a_turn, speeds, strict=True)
     ]
-    heaviest = uncut if job.cut == "auto" else offered[0]
-    choices = {device: choose_cut(offered, heaviest, *device) for device in dict.fromkeys(devices)}
-    cuts = [choices[device] for device in devices]
+    auto = job.cut == "auto"
+    depths = [*offered, uncut]
+    choices = {
+        own: depths.index(choose_cut(offered, uncut, *own, whole=auto)) for own in dict.fromkeys(devices)
+    }
+    wishes = {device: choices[own] for device, own in enumerate(devices)}
     if job.protection != "plain":
-        cuts = _shared(cuts, eligible, job.min_group)
+        wishes |= granted({device: wishes[device] for device in eligible.tolist()}, job.min_group)
+    cuts = [depths[wish] for wish in wishes.values()]
     return cuts, np.array([turn_seconds(cut, uncut, *own) for cut, own in zip(cuts, devices, strict=True)])
-
-
-def _shared(cuts: list[Cut], eligible: Ids, fewest: int) -> list[Cut]:
-    """Only devices with one cut can mask together. So where too few chose a cut, some take a lighter one."""
-    order = sorted(eligible.tolist(), key=lambda device: (-cuts[device].weights, -cuts[device].flops))
-    runs: list[list[int]] = []
-    for place, device in enumerate(order):
-        full = runs and len(runs[-1]) >= fewest and len(order) - place >= fewest
-        if not runs or (full and cuts[device] != cuts[runs[-1][-1]]):
-            runs.append([])
-        runs[-1].append(device)
-    lightest = {device: cuts[run[-1]] for run in runs for device in run}
-    return [lightest.get(device, cut) for device, cut in enumerate(cuts)]
