@@ -66,6 +66,7 @@ class Signal(Frozen):
     time: str | None = None
     subject: str | None = None
     averaged: bool = False  # Most readings may share their time with another.
+    relative: bool = False  # A beat is taken relative to its subject's typical one.
     annotator: Annotated[str, Field(pattern=r"^\w{1,32}$")] = "atr"
     beat_classes: Literal["aami", "symbols"] | None = None
 

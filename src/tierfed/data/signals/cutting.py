@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from tierfed.core.arrays import Array, Floats, Ids
+from tierfed.core.arrays import Array, Floats
 from tierfed.core.batches import counting
 from tierfed.core.data_options import DataOptions, Span
 from tierfed.core.errors import InputError
@@ -19,7 +19,7 @@ from tierfed.data.windows import Windows
 from tierfed.data.words import TRUTH, fold
 
 CONTEXT = ("interval before", "interval after")  # The channels that a window around a beat gains.
-_RECENT_BEATS = 32
+_RECENT_BEATS, _TYPICAL_BEATS = 32, 300
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,6 @@ class Source:
 class Cut:
     x: Windows
     y: Array | None
-    recordings: Ids  # Each window's place among the recordings.
     spans: Floats  # [windows, 2]: the times of its first and last tick.
 
 
@@ -73,19 +72,10 @@ def sizes(options: DataOptions, rate: float, usual: str, *, private: bool) -> tu
 def cut(recordings: Sequence[Recording], schema: Schema) -> Cut:
     assert schema.signal
     parts = [(_sliding if schema.signal.stride else _around_beats)(each, schema) for each in recordings]
-    offsets = np.cumsum([0, *(len(x.readings) for x, _, _ in parts)])
-    whole = Windows(
-        np.concatenate([x.readings for x, _, _ in parts]),
-        np.concatenate([x.starts + offset for (x, _, _), offset in zip(parts, offsets, strict=False)]),
-        schema.signal.length,
-        np.concatenate([x.levels for x, _, _ in parts]),
-        np.concatenate([x.context for x, _, _ in parts]),
-    )
     ys = [np.full(len(spans), NO_LABEL) if y is None else y for _, y, spans in parts]
     return Cut(
-        whole,
+        Windows.joined([x for x, _, _ in parts]),
         None if all(y is None for _, y, _ in parts) else np.concatenate(ys),
-        np.repeat(np.arange(len(parts)), [len(y) for y in ys]),
         np.concatenate([spans for _, _, spans in parts]),
     )
 
@@ -98,8 +88,7 @@ def _sliding(recording: Recording, schema: Schema) -> tuple[Windows, Array | Non
     counts = (stretches - signal.length) // signal.stride + 1
     starts = np.repeat(np.cumsum(stretches) - stretches, counts) + counting(counts) * signal.stride
     spans = np.column_stack([ticks[starts], ticks[starts + signal.length - 1]])
-    nothing = np.zeros((len(starts), 0), values.dtype)
-    x = Windows(grid.sampled(recording.times, values, ticks, signal), starts, signal.length, nothing, nothing)
+    x = Windows.plain(grid.sampled(recording.times, values, ticks, signal), starts, signal.length)
     if recording.labels is None:
         return x, None, spans
     known, half = labelled(recording.labels), 0.5 / signal.rate
@@ -132,15 +121,24 @@ def _around_beats(recording: Recording, schema: Schema) -> tuple[Windows, Array 
     # The first and last readings are held, so that a beat at either end has its window too.
     ticks = np.clip((np.arange(count) - before) / signal.rate, 0, times[-1])
     readings = grid.sampled(times, recording.values, ticks, signal)
-    starts = np.round(beats * signal.rate).astype(np.int64)
-    nothing = np.zeros((len(starts), 0), readings.dtype)
-    raw = Windows(readings, starts, signal.length, nothing, nothing)
-    # A lead's baseline wanders, and says nothing of the beat.
-    pieces = np.array_split(np.arange(len(starts)), len(starts) // batch_rows(raw.shape[1:]) + 1)
+    x = Windows.plain(readings, np.round(beats * signal.rate).astype(np.int64), signal.length)
+    pieces = np.array_split(np.arange(len(beats)), len(beats) // batch_rows(x.shape[1:]) + 1)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A lead may be missing.
-        levels = np.concatenate([np.nanmedian(raw[rows], axis=2) for rows in pieces])
-    x = Windows(readings, starts, signal.length, levels, _intervals(beats).astype(readings.dtype))
-    return x, recording.labels, beats[:, None] + np.array([-before, signal.length - 1 - before]) / signal.rate
+        # A lead's baseline wanders, and says nothing of the beat.
+        x = replace(x, levels=np.concatenate([np.nanmedian(x[rows], axis=2) for rows in pieces]))
+        x = _relative(x) if signal.relative else x
+    spans = beats[:, None] + np.array([-before, signal.length - 1 - before]) / signal.rate
+    return replace(x, context=_intervals(beats).astype(readings.dtype)), recording.labels, spans
+
+
+def _relative(x: Windows) -> Windows:
+    """As differences from the subject's typical beat, in units of its height. People differ more than beats do."""
+    early = np.arange(min(-(-len(x.starts) // 2), _TYPICAL_BEATS))  # Later ones may be held out.
+    typical = np.nan_to_num(np.nanmedian(x[early], axis=0))
+    height = np.ptp(typical, axis=1)
+    height[height == 0] = 1
+    shapes = (typical / height[:, None])[None]
+    return replace(x, readings=x.readings / height, levels=x.levels / height, shapes=shapes)
 
 
 def _intervals(beats: Floats) -> Floats:

@@ -25,15 +25,14 @@ class Timeline:
 
     x: Windows
     recordings: Sequence[Recording]
-    places: Ids  # Each window's, in `recordings`.
     spans: Floats
 
     def named(self, names: Sequence[str]) -> tuple[Ids, list[str]]:
         """Each window's place among the distinct `names`, of which there is one for each recording."""
-        spelled = {fold(names[place]): names[place] for place in np.unique(self.places)[::-1]}
+        spelled = {fold(names[place]): names[place] for place in np.unique(self.x.recordings)[::-1]}
         keys = {key: number for number, key in enumerate(sorted(spelled, key=natural))}
         numbers = np.array([keys.get(fold(name), 0) for name in names])
-        return numbers[self.places], [spelled[key] for key in keys]
+        return numbers[self.x.recordings], [spelled[key] for key in keys]
 
     @property
     def subjects(self) -> tuple[Ids, list[str]]:
@@ -50,7 +49,7 @@ class Timeline:
         private: bool,
     ) -> Array:
         """A role for each window. Of `rows`, the `shares` are held out and then kept for validation."""
-        roles = np.full(len(self.places), UNUSED, np.uint8)
+        roles = np.full(len(self.x.recordings), UNUSED, np.uint8)
         roles[rows] = TRAIN
         subjects, names = self.subjects
         if by == "subject" and shares[0] and len(names) < 2 and not private:
@@ -74,14 +73,16 @@ class Timeline:
                 roles[rows[taken.any(axis=1)]] = UNUSED
                 roles[rows[taken.all(axis=1)]] = role
             else:
-                roles[rows[_latest(self.places[rows] * (strata.max() + 1) + strata[rows], share)]] = role
+                roles[rows[_latest(self.x.recordings[rows] * (strata.max() + 1) + strata[rows], share)]] = (
+                    role
+                )
             roles[(roles == TRAIN) & self._overlaps(roles == role)] = UNUSED
         return roles
 
     def _lots(self, role: int, seed: int) -> Floats:
         """For the start and the end of each window, a lot that a block of time shares, whatever else there is."""
         lots = np.empty(self.spans.shape)
-        bounds = np.searchsorted(self.places, np.arange(len(self.recordings) + 1))
+        bounds = np.searchsorted(self.x.recordings, np.arange(len(self.recordings) + 1))
         for recording, start, stop in zip(self.recordings, bounds, bounds[1:], strict=False):
             spans = self.spans[start:stop]
             if recording.lots:

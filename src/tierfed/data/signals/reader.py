@@ -74,9 +74,9 @@ def read(sources: Sequence[Any], test: Any, request: Request) -> Corpus:
     if request.private:
         shared = signal.stride < signal.length
         notices += ["A record is one window, and windows overlap: a reading is in several records."] * shared
-    elif idle := sorted(set(range(len(own))) - set(made.recordings.tolist())):
+    elif idle := sorted(set(range(len(own))) - set(made.x.recordings.tolist())):
         notices.append(f"Warning: {listing(recordings[at].subject for at in idle)} gave no window.")
-    timeline = Timeline(made.x, recordings, made.recordings, made.spans)
+    timeline = Timeline(made.x, recordings, made.spans)
     by = [recording.group for recording in recordings if recording.group is not None]
 
     def facts() -> dict[str, Any]:
@@ -88,7 +88,7 @@ def read(sources: Sequence[Any], test: Any, request: Request) -> Corpus:
         ]
         return found
 
-    origins = np.array([recording.source for recording in recordings])[made.recordings]
+    origins = np.array([recording.source for recording in recordings])[made.x.recordings]
     return Corpus(
         schema,
         made.x,
@@ -108,7 +108,7 @@ def batches(data: Any, schema: Schema, options: ReadOptions, *, labelled: bool) 
     source = _open([data], None, request, labelled=labelled)
     made = _cut(source, range(len(source.recordings)), "The data")
     x, step = Scaled(made.x, schema), batch_rows(schema.shape)
-    bounds = np.searchsorted(made.recordings, np.arange(len(source.recordings) + 1))
+    bounds = np.searchsorted(made.x.recordings, np.arange(len(source.recordings) + 1))
     for recording, first, stop in zip(source.recordings, bounds, bounds[1:], strict=False):
         for start in range(first, stop, step):
             rows = np.arange(start, min(start + step, stop))

@@ -66,6 +66,11 @@ def read(sources: Sequence[Any], test: Any, request: Request, *, labelled: bool)
         [r for r in trained if fold(r.name) not in tested] or trained, annotator, request
     )
     assert schema.signal
+    if schema.signal.relative and _hides_records(request):
+        raise InputError(
+            "This schema takes each beat relative to its subject's typical one, so one beat would show in every "
+            "record. Use privacy_unit device, or draft the schema in this private job, from a sample."
+        )
 
     bare = [record.name for record in records if record.beats is None]
     if bare and labelled and (request.needs_label or given) and not request.anomaly:
@@ -79,6 +84,10 @@ def read(sources: Sequence[Any], test: Any, request: Request, *, labelled: bool)
     recordings = [_recording(record, y, schema, request) for record, y in zip(records, ys, strict=True)]
     prints = [_fingerprint([r for r in records if r.source == number]) for number in range(len(sources))]
     return Source(schema, recordings, prints.copy, partial(_facts, schema, trained, recordings))
+
+
+def _hides_records(request: Request) -> bool:
+    return request.private and getattr(request.options, "privacy_unit", None) != "device"
 
 
 @contextmanager
@@ -174,24 +183,25 @@ def _draft(records: Sequence[_Record], annotator: str, request: Request) -> Sche
             raise InputError(
                 f"No record has a lead {name!r}.{nearest(name, names)} They have {listing(names, 20)}."
             )
-    wanted = set(map(fold, options.channels or ())) or {k for k, n in holders.items() if n == len(records)}
-    wanted -= set(map(fold, options.ignore))
+    beats = not options.stride and any(record.beats for record in records)
+    free = [key for key in holders if key not in map(fold, options.ignore)]
+    shared = [key for key in free if holders[key] == len(records)]
+    # A second lead differs so much between people that beats are told apart better without it.
+    wanted = set(map(fold, options.channels or ())) or set(shared[:1] if beats else shared)
     if not wanted and request.needs_label:
         raise InputError(f"The records share no lead. Choose among {listing(names, 20)} with --channels.")
-    if rest := [spelled[key][0] for key in holders if key not in wanted and holders[key] < len(records)]:
-        request.notices.append(
-            f"Left out {listing(rest)}: not every record has that lead. --channels can keep it."
-        )
     leads = [spelled[key] for key in sorted(wanted or holders, key=natural)]
+    if not options.channels and wanted and (rest := [spelled[key][0] for key in free if key not in wanted]):
+        used = listing(name for name, _ in leads)
+        request.notices.append(f"Reading {used}, which every record has. --channels can add {listing(rest)}.")
 
-    beats = not options.stride and any(record.beats for record in records)
     slowest = min(record.rate for record in records)
     rate = options.sample_rate or (min(slowest, _BEAT_RATE) if beats else slowest)
     length, stride = sizes(options, rate, "1s" if beats else "256", private=request.private)
     grouping = options.beat_classes or "aami"
-    signal = Signal(
-        rate=rate, length=length, stride=0 if beats else stride, annotator=annotator, beat_classes=grouping
-    )
+    signal = Signal(rate=rate, length=length, stride=stride, annotator=annotator, beat_classes=grouping)
+    if beats:
+        signal = signal.model_copy(update={"stride": 0, "relative": not _hides_records(request)})
     return Schema(
         kind="signal",
         signal=signal,
@@ -300,6 +310,6 @@ def _facts(schema: Schema, records: Sequence[_Record], recordings: Sequence[Reco
     unused = {lead[0] for record in records for key, lead in record.leads.items() if key not in used}
     return {
         "columns": columns,
-        "left_out": [{"name": name, "why": "ignored, or not in every record"} for name in sorted(unused)],
+        "left_out": [{"name": name, "why": "not among the channels"} for name in sorted(unused)],
         "read_as": [f"WFDB at {', '.join(f'{rate:g}' for rate in sorted({r.rate for r in records}))} Hz"],
     }
