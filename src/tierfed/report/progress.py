@@ -16,7 +16,7 @@ def log_notices(event: Event) -> None:
 
 def _standing(record: dict[str, Any]) -> str:
     metrics = record.get("metrics", {})
-    shown = {name: metrics[name] for name in ("accuracy", "f1", "rmse") if name in metrics}
+    shown = {name: metrics[name] for name in ("accuracy", "f1", "roc_auc", "rmse") if name in metrics}
     shown = shown or {name: record[name] for name in ("loss",) if name in record}
     return "  ".join(f"{name} {wording.score(name, value)}" for name, value in shown.items())
 

@@ -1,0 +1,165 @@
+"""The federation as the cloud knows it, for the live page and the metrics.
+
+It is read as `tierfed status` reads it. The cloud holds devices' rough positions in order to form clusters, but
+gives them to nobody: a scene has only the edges' positions and the clusters' centres, which every member may read.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import sqlalchemy as sa
+
+from tierfed.deploy.jobs.cloud_routes import job_of, status_of
+from tierfed.deploy.jobs.shelf import JOBS, StoredJob
+from tierfed.deploy.members.cloud import Cloud
+from tierfed.deploy.net.errors import NotFound
+from tierfed.privacy import accounting
+from tierfed.privacy.budget import Question
+from tierfed.protocol import scene
+from tierfed.protocol.credentials import CLOUD, Role
+from tierfed.protocol.field.briefing import Briefing
+from tierfed.protocol.field.course import ENDED, Course
+from tierfed.protocol.field.messages import Status
+from tierfed.protocol.rounds import most_invitations
+from tierfed.protocol.scene import AWAY, LOGGED, Curves, Doing, Scene
+
+_LISTED = 20
+_PAGES = 10  # Of a long history, read for one scene. Later scenes catch up.
+_FRESH, _THRIFT = (
+    0.5,
+    20,
+)  # A scene is reused for half a second, and for twenty times the CPU time that it took.
+
+
+def spent(briefing: Briefing, course: Course) -> list[accounting.Charge]:
+    """The part of a private job's plan that has been asked for. Devices' ledgers are their own."""
+    budget, job = briefing.budget, briefing.job
+    assert budget
+    if budget.upload is None:  # The census is not in, so the plan is not yet divided.
+        asking = course.task and briefing.charge(course.task.ask)
+        return [budget.question(Question.SCALING)] * len(briefing.brief.scaling) + (
+            [asking] if asking else []
+        )
+    if course.phase in ("scores", "done") or course.journal.rounds == job.rounds:
+        return list(budget.plan)
+    assert job.rounds
+    # A round that was cut short may have been paid for.
+    begun = course.journal.rounds + (course.task is not None or course.phase in ENDED)
+    so_far, whole = (
+        most_invitations(rounds, briefing.brief.devices, job.devices_per_round)
+        for rounds in (begun, job.rounds)
+    )
+    before = {budget.question(question) for question in (Question.SCALING, Question.CENSUS)}
+    after = {budget.question(question) for question in (Question.THRESHOLD, Question.SCORES)}
+    return [
+        charge if charge in before else replace(charge, count=-(-charge.count * so_far // whole))
+        for charge in budget.plan
+        if charge not in after
+    ]
+
+
+def shareable(record: dict[str, Any], fewest: int) -> dict[str, float]:
+    """A round's figures. With plain aggregation a round can be so small that its scores are one device's."""
+    found = scene.figures(record)
+    return found if record["devices"] >= fewest else {name: found[name] for name in ("devices", "seconds")}
+
+
+class Lookout:
+    """Keeps only what it can read again."""
+
+    def __init__(self, cloud: Cloud) -> None:
+        self._cloud, self._lock = cloud, asyncio.Lock()
+        self._scenes: dict[str | None, tuple[float, Scene]] = {}
+        self._curves: dict[str, Curves] = {}
+        self._ended: dict[str, Status] = {}
+
+    async def scene(self, job: str | None = None) -> Scene:
+        """With the current job, or else the last, unless `job` names another."""
+        async with self._lock:
+            now = time.monotonic()
+            self._scenes = {key: kept for key, kept in self._scenes.items() if kept[0] > now}
+            if job not in self._scenes:
+                start, made = time.thread_time(), await self._look(job)
+                rest = min(max(_FRESH, _THRIFT * (time.thread_time() - start)), 5)
+                self._scenes[job] = time.monotonic() + rest, made
+            return self._scenes[job][1]
+
+    async def _look(self, wanted: str | None) -> Scene:
+        cloud, listed = self._cloud, await self._statuses()
+        current = next((id for id, status in listed.items() if status.state not in ENDED), None)
+        if (id := wanted or current or next(reversed(listed), None)) and id not in listed:
+            raise NotFound("That is not one of the newest jobs.")
+        self._curves = {id: curves for id, curves in self._curves.items() if id in listed}
+        found = scene.blank() | {
+            "cloud": CLOUD,
+            "jobs": [
+                s.model_dump(include={"id", "state", "round", "rounds", "description"})
+                for s in listed.values()
+            ],
+            "log": [entry for entry in cloud.log.newest(5 * LOGGED) if entry["event"] != "refused"][-LOGGED:],
+            "refusals": cloud.log.newest(LOGGED, "refused"),
+        }
+        if id is None:
+            return found | self._members(None, set())
+        job, status = await job_of(cloud, id), listed[id]
+        working = {seat.device for seat in job.course.task.seats} if job.course.task else set()
+        return found | self._members(status, working) | await self._job(job, status)
+
+    async def _statuses(self) -> dict[str, Status]:
+        newest = sa.select(JOBS.c.id).order_by(JOBS.c.number.desc()).limit(_LISTED)
+        first = sa.select(JOBS.c.id).where(~JOBS.c.ended).order_by(JOBS.c.number).limit(1)
+        ids = [row.id for row in self._cloud.store.read(newest)][::-1]
+        ids[:0] = [row.id for row in self._cloud.store.read(first) if row.id not in ids]
+        listed = {id: self._ended.get(id) or await status_of(self._cloud, id, None) for id in ids}
+        self._ended = {id: status for id, status in listed.items() if status.state in ENDED}
+        return listed
+
+    def _members(self, status: Status | None, working: set[int]) -> Scene:
+        cloud = self._cloud
+        members, places, directory = cloud.registry.members(time.time()), cloud.locations(), cloud.directory()
+        devices = [one for one in members if one["role"] == Role.DEVICE and one["state"] == "enrolled"]
+        drawn, counts = devices[scene.sample(len(devices))], Counter(places.values())
+        marked = dict.fromkeys(status.declined if status else (), Doing.DECLINED)
+        marked |= dict.fromkeys(status.isolated if status else (), Doing.ISOLATED)
+        return {
+            "edges": [
+                {"id": site.id, "name": site.name, "position": site.position, "devices": counts[site.id]}
+                for site in directory.edges
+            ],
+            "clusters": [cluster.model_dump() for cluster in directory.clusters],
+            "roster": scene.roster([one["name"] for one in drawn]),
+            "devices": {
+                "present": len(places),
+                "enrolled": len(devices),
+                "edge": [places.get(one["id"], AWAY) for one in drawn],
+                "doing": [int(marked.get(one["name"], one["id"] in working)) for one in drawn],
+            },
+        }
+
+    async def _job(self, job: StoredJob, status: Status) -> Scene:
+        briefing, course = job.conductor.briefing, job.course
+        terms, privacy = briefing.job, None
+        found = {
+            "job": status.model_dump(exclude={"history", "declined", "isolated"})
+            | {"declined": dict(islice(status.declined.items(), LOGGED)), "decliners": len(status.declined)}
+            | {"isolated": status.isolated[:LOGGED], "phase": course.phase},
+            "traffic": scene.traffic(course.traffic),
+        }
+        if terms.unit and terms.delta:
+            used = await asyncio.to_thread(accounting.epsilon, spent(briefing, course), terms.delta)
+            privacy = {"spent": used, "epsilon": terms.epsilon, "delta": terms.delta, "unit": terms.unit}
+        curves = self._curves.setdefault(status.id, Curves())
+        for _ in range(_PAGES):
+            more = (
+                curves.round < status.round
+                and (await status_of(self._cloud, status.id, curves.round)).history
+            )
+            if not more:
+                break
+            for record in more:
+                curves.add(record["round"], shareable(record, terms.min_group))
+        return found | {"privacy": privacy, "curves": curves.drawn()}

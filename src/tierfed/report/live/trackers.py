@@ -1,0 +1,173 @@
+"""A run's history, written to TensorBoard or sent to MLflow. Only the figures that `history.jsonl` has."""
+
+import contextlib
+import logging
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from tierfed.core.errors import InputError, TierfedError
+from tierfed.core.extras import needed
+from tierfed.core.watch_options import TrackOptions
+from tierfed.deploy.watching.logs import redacted
+from tierfed.protocol.scene import figures
+
+Point = tuple[int, float, dict[str, float]]  # A round, when it ended, and its figures.
+_BATCH = 1000  # MLflow's limit.
+
+
+class Sink(Protocol):
+    name: str
+
+    def begin(self, done: int, options: Mapping[str, Any]) -> int:
+        """Returns the last round that it already has of a run that resumes after `done`."""
+
+    def write(self, points: Sequence[Point]) -> None: ...
+
+    def close(self, *, finished: bool) -> None: ...
+
+
+@contextlib.contextmanager
+def _blamed(name: str, kind: type[TierfedError]) -> Iterator[None]:
+    try:
+        yield
+    except TierfedError:
+        raise
+    except Exception as error:  # Each library, and each of MLflow's stores, has errors of its own.
+        raise kind(redacted(f"Cannot write to {name}: {' '.join(str(error).split()):.300}")) from None
+
+
+class _TensorBoard:
+    name = "TensorBoard's folder"
+
+    def __init__(self, logs: str, run: str) -> None:
+        with needed("tensorboard"):
+            from tensorboardX import SummaryWriter
+        self._open, self._writer = SummaryWriter, None
+        self._folder = Path(logs).expanduser().resolve() / run
+        self._folder.parent.mkdir(parents=True, exist_ok=True)
+
+    def begin(self, done: int, options: Mapping[str, Any]) -> int:
+        folder, copy = self._folder, 1
+        while folder.exists() and not done:  # Another run of the same name keeps its curves.
+            copy += 1
+            folder = self._folder.with_name(f"{self._folder.name}-{copy}")
+        # A resumed run writes every round again, and the purge hides what was written before.
+        self._writer = self._open(str(folder), purge_step=0, filename_suffix=f".{time.time_ns()}")
+        return 0
+
+    def write(self, points: Sequence[Point]) -> None:
+        assert self._writer
+        for step, when, values in points:
+            for name, value in values.items():
+                self._writer.add_scalar(name, value, step, when)
+        self._writer.flush()
+
+    def close(self, *, finished: bool) -> None:
+        if self._writer:
+            self._writer.close()
+
+
+class _MLflow:
+    name = "MLflow"
+
+    def __init__(self, uri: str, experiment: str, run: str, folder: Path | None) -> None:
+        os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # It is read at import, and again at each call.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # Its own default waits for minutes.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        with needed("mlflow"):
+            from mlflow import MlflowClient, entities
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+        self._client, self._entities, self._name, self._id = MlflowClient(uri), entities, run, ""
+        self._tags = {"tierfed.folder": str(folder.resolve())} if folder else {}
+        found = self._client.get_experiment_by_name(experiment)
+        self._experiment = found.experiment_id if found else self._client.create_experiment(experiment)
+
+    def begin(self, done: int, options: Mapping[str, Any]) -> int:
+        client = self._client
+        for run in client.search_runs([self._experiment]) if done else ():  # Newest first.
+            if self._tags.items() <= run.data.tags.items() and run.info.status != "FINISHED":
+                client.update_run(id := run.info.run_id, "RUNNING")
+                self._id = id
+                return max((point.step for point in client.get_metric_history(id, "seconds")), default=0)
+        self._id = client.create_run(self._experiment, tags=self._tags, run_name=self._name).info.run_id
+        params = [self._entities.Param(name, str(value)[:500]) for name, value in options.items()]
+        for start in range(0, len(params), 100):
+            client.log_batch(self._id, params=params[start : start + 100])
+        return 0
+
+    def write(self, points: Sequence[Point]) -> None:
+        metrics = [
+            self._entities.Metric(name, value, int(when * 1000), step)
+            for step, when, values in points
+            for name, value in values.items()
+        ]
+        for start in range(0, len(metrics), _BATCH):
+            self._client.log_batch(self._id, metrics[start : start + _BATCH])
+
+    def close(self, *, finished: bool) -> None:
+        if self._id:
+            self._client.set_terminated(self._id, "FINISHED" if finished else "KILLED")
+
+
+def final_figures(summary: Mapping[str, Any]) -> dict[str, float]:
+    spent = {"epsilon": summary["privacy"]["epsilon"]} if summary["privacy"] else {}
+    found = figures({"metrics": summary["metrics"] | summary["cost"] | spent})
+    return {name.replace("metrics/", "final/", 1): value for name, value in found.items()}
+
+
+class Tracker:
+    """Feeds one sink from a thread, so that a slow server never slows a round, and a dead one ends no run."""
+
+    def __init__(self, make: Callable[[], Sink], name: str) -> None:
+        with _blamed(name, InputError):
+            self._sink = make()
+        self._waiting: queue.SimpleQueue[Point | bool] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self.failure: TierfedError | None = None
+
+    def begin(self, done: int, options: Mapping[str, Any]) -> None:
+        self._thread = threading.Thread(target=self._feed, args=(done, options), daemon=True)
+        self._thread.start()
+
+    def add(self, point: Point) -> None:
+        if not self.failure:
+            self._waiting.put(point)
+
+    def close(self, *, finished: bool) -> None:
+        self._waiting.put(finished)
+        if self._thread:
+            self._thread.join()
+
+    def _feed(self, done: int, options: Mapping[str, Any]) -> None:
+        try:
+            with _blamed(self._sink.name, TierfedError):
+                had = self._sink.begin(done, options)
+                while True:
+                    items = [self._waiting.get()]
+                    items += [self._waiting.get() for _ in range(self._waiting.qsize())]
+                    points = [item for item in items if not isinstance(item, bool)]
+                    self._sink.write([p for p in points if p[0] > had or "seconds" not in p[2]])
+                    if isinstance(items[-1], bool):
+                        return self._sink.close(finished=items[-1])
+                    time.sleep(0.5)  # So that quick rounds go together.
+        except TierfedError as error:
+            self.failure = error
+
+
+def trackers(options: TrackOptions, folder: Path | None) -> list[Tracker]:
+    """Refuses now, before any training, a place that cannot be written to."""
+    run, found = folder.resolve().name if folder else time.strftime("run-%Y%m%d-%H%M%S"), []
+    if options.mlflow_experiment and not options.mlflow:
+        raise InputError("mlflow_experiment needs mlflow, the tracking URI.")
+    if logs := options.tensorboard:
+        found.append(Tracker(lambda: _TensorBoard(logs, run), _TensorBoard.name))
+    if uri := options.mlflow:
+        experiment = options.mlflow_experiment or "tierfed"
+        found.append(Tracker(lambda: _MLflow(uri, experiment, run, folder), _MLflow.name))
+    return found
