@@ -27,6 +27,7 @@ from tierfed.protocol.field.messages import (
     INLINE,
     LEFT,
     OFFER_PURPOSE,
+    SPENT,
     Offer,
     Order,
     Poll,
@@ -229,7 +230,7 @@ class Agent:
         except Exception as error:  # Whatever a server sends, the device lives on.
             if isinstance(error, errors.HttpError) or _of_the_disk(error):
                 raise
-            self._decline(problem, str(error))
+            self._decline(SPENT if isinstance(error, BudgetSpent) else problem, str(error))
             return
         self._taken = participant, sender
         for text in (*participant.notices, f"Taking job {id}: {job.method} of {job.model}. {releases(job)}"):

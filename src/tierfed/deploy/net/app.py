@@ -5,7 +5,9 @@ import contextlib
 import errno
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -14,13 +16,13 @@ from starlette.routing import compile_path
 from starlette.types import Receive, Scope, Send
 
 from tierfed.core.errors import InputError
-from tierfed.deploy.net import errors
+from tierfed.deploy.net import errors, proofs
 from tierfed.deploy.net.bodies import Intake, binary_response
 from tierfed.deploy.net.dialling import CLOCK_HEADER, Dialler
 from tierfed.deploy.net.gate import Gate, Host, check_role
 from tierfed.deploy.net.limits import Buckets
 from tierfed.deploy.net.openapi import describe
-from tierfed.deploy.net.routes import Call, Caller, Extension, Route, to_bytes
+from tierfed.deploy.net.routes import Call, Caller, Extension, Route, Served, to_bytes
 from tierfed.privacy.wire import Refused
 
 MAX_TARGET = 4096
@@ -44,14 +46,26 @@ def _as_http(error: Exception) -> errors.HttpError:
     return errors.HttpError("The server failed. Its log says why.")
 
 
+@dataclass
+class _Visit:
+    route: Route | None = None
+    received: int = 0
+
+
 class App:
+    lasting = True  # See `Call.lasting`.
+    prefix = ""  # Of the server's address. A platform may or may not have taken it off a request's path.
+
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
+        self._observers: list[Callable[[Served], None]] = []
         self._routes: dict[tuple[str, str], tuple[Any, dict[str, Any], Route, Host]] = {}
         self._intake = Intake()
         self._warnings = Buckets(rate=1 / 60, burst=1)
 
     def mount(self, host: Host, extensions: Iterable[Extension[Any]]) -> None:
+        extensions = list(extensions)
+        self._observers += [partial(one.observer, host) for one in extensions if one.observer]
         for route in (route for extension in extensions for route in extension.routes):
             pattern, plain, convertors = compile_path(route.path)
             if (route.method, plain) in self._routes:
@@ -86,23 +100,28 @@ class App:
             _check_size(len(body), route)
             await host.refresh()
             host.check_caller(caller)
-            return to_bytes(await self._handle(route, host, _call(caller, method, target, params, body)))
+            call = Call(caller, method, target, params, _query(target), body, lasting=self.lasting)
+            return to_bytes(await self._handle(route, host, call))
         except Exception as error:
             raise _as_http(error) from None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
+        visit, code, start, headers = _Visit(), "", time.monotonic(), dict(scope["headers"])
+        challenge = headers.get(proofs.CHALLENGE_HEADER.encode())
         try:
-            result = await self._serve(scope, receive)
-            if result is None or isinstance(result, bytes | bytearray | memoryview):
-                response = binary_response(result or b"")
+            result = await self._serve(scope, headers, receive, visit)
+            if isinstance(result, Response):
+                response = result
+            elif result is None or isinstance(result, bytes | bytearray | memoryview):
+                response = binary_response(result or b"", whole=challenge is not None)
             else:
                 response = Response(to_bytes(result), media_type="application/json")
         except asyncio.CancelledError:  # The server is stopping, and has closed the connection.
             response = Response(status_code=503)
         except Exception as cause:
-            error = _as_http(cause)
+            code = (error := _as_http(cause)).code
             if (
                 isinstance(error, errors.DiskFull)
                 and not error.received
@@ -111,18 +130,29 @@ class App:
                 _LOG.warning("%s", error)
             clock = {CLOCK_HEADER: f"{self._gate.replays.epoch.hex()} {int(time.time())}"}
             response = Response(errors.encode(error), error.status, clock, "application/json")
+        if challenge is not None:
+            asked = challenge + headers.get(b"authorization", b"")
+            answer = response.status_code, response.headers.get(CLOCK_HEADER, ""), response.body
+            response.headers[proofs.PROOF_HEADER] = proofs.prove(self._gate.keyring, asked, *answer)
+            response.headers["cache-control"] = "no-store, no-transform"
+        named = (visit.route.method, visit.route.path) if visit.route else ("", "")
+        for observe in self._observers:
+            sizes = visit.received, int(response.headers.get("content-length", 0))
+            observe(Served(*named, response.status_code, code, time.monotonic() - start, *sizes))
         await response(scope, receive, send)
 
-    async def _serve(self, scope: Scope, receive: Receive) -> Any:
-        query, method = scope["query_string"], scope["method"]
-        raw = scope["raw_path"] + b"?" + query if query else scope["raw_path"]
+    async def _serve(self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, visit: _Visit) -> Any:
+        query, method, raw = scope["query_string"], scope["method"], scope["raw_path"]
+        if self.prefix and raw.startswith(f"{self.prefix}/v1/".encode()):
+            raw = raw[len(self.prefix) :]
+        raw += b"?" + query if query else b""
         address = (scope.get("client") or ("",))[0]
         if (method, raw) == ("GET", b"/openapi.json"):
             self._gate.admit_stranger(address)
             return self.openapi()
         target = raw.decode("latin-1")
         route, host, params = self._find(method, target)
-        headers = dict(scope["headers"])
+        visit.route = route
         if b"transfer-encoding" in headers:
             raise errors.BadRequest("A request must state its Content-Length.")
         size = int(headers.get(b"content-length", 0))
@@ -134,13 +164,17 @@ class App:
         else:
             self._gate.admit_stranger(address)
         async with self._intake.body(receive, size) as body:
+            visit.received = size
+            if challenge := headers.get(proofs.CHALLENGE_HEADER.encode()):
+                proofs.check_challenge(challenge, method, raw, body)
             if stamp:
                 try:
                     stamp.check_body(body)
                 except Refused as error:
                     host.refused(address, str(error))
                     raise errors.Unauthenticated(str(error)) from None
-            return await self._handle(route, host, _call(caller, method, target, params, body, address))
+            call = Call(caller, method, target, params, _query(target), body, address, headers, self.lasting)
+            return await self._handle(route, host, call)
 
 
 @contextlib.contextmanager
@@ -159,11 +193,9 @@ def _check_size(size: int, route: Route) -> None:
         raise errors.TooLarge(f"The body has {size:,} bytes, and this route takes at most {route.limit:,}.")
 
 
-def _call(
-    caller: Caller | None, method: str, target: str, params: dict[str, Any], body: bytes, address: str = ""
-) -> Call:
+def _query(target: str) -> dict[str, str]:
     query = target.partition("?")[2]
-    return Call(caller, method, target, params, dict(parse_qsl(query)) if query else {}, body, address)
+    return dict(parse_qsl(query)) if query else {}
 
 
 class LocalLink:

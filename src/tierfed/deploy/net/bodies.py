@@ -61,9 +61,9 @@ class _Trickled(StreamingResponse):
         )  # The server drops what is sent after a disconnection, so none is watched for.
 
 
-def binary_response(data: bytes | bytearray | memoryview) -> Response:
+def binary_response(data: bytes | bytearray | memoryview, *, whole: bool = False) -> Response:
     """A large reply goes a chunk at a time, as the client takes it."""
-    if len(data) <= _LARGE:
+    if whole or len(data) <= _LARGE:
         return Response(bytes(data), media_type="application/octet-stream")
 
     async def chunks() -> AsyncIterator[bytes]:

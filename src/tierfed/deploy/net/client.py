@@ -3,7 +3,6 @@
 import time
 from http.client import HTTPException
 from typing import Any
-from urllib.parse import urlsplit
 
 from urllib3 import HTTPSConnectionPool
 from urllib3.connection import HTTPSConnection
@@ -13,7 +12,6 @@ from tierfed.deploy.net.dialling import CONNECT_TIMEOUT, MAX_REPLY, Dialler, Ret
 from tierfed.deploy.net.errors import OutOfStep, TooLarge, Unavailable, WrongRoot
 from tierfed.deploy.net.routes import to_bytes
 from tierfed.deploy.trust.keyring import Keyring
-from tierfed.deploy.trust.tls import client_context, server_name
 
 
 class _Connection(HTTPSConnection):
@@ -36,16 +34,15 @@ class Client(Dialler):
         self, address: str, recipient: int, keys: Keyring | bytes, *, max_reply: int = MAX_REPLY
     ) -> None:
         """`keys` is the caller's keyring, or just the root's public key for unsigned requests."""
-        super().__init__(address, recipient, None if isinstance(keys, bytes) else keys)
-        url = urlsplit(address)
+        super().__init__(address, recipient, keys)
         self._max_reply = max_reply
         self._pool = _Pool(
-            url.hostname or "",
-            url.port,
-            maxsize=8,
+            self._url.hostname or "",
+            self._url.port,
+            maxsize=72,  # A split turn has many batches in flight.
             retries=False,
-            ssl_context=client_context(keys if isinstance(keys, bytes) else keys.root.public_bytes_raw()),
-            server_hostname=server_name(recipient),
+            ssl_context=self._tls,
+            server_hostname=self._server_name,
         )
 
     def request(
@@ -71,24 +68,26 @@ class Client(Dialler):
         try:
             reply = self._pool.urlopen(
                 method,
-                target,
+                self._url.path + target,
                 body or None,
-                self.headers(method, target, body),
+                sent := self.headers(method, target, body),
                 redirect=False,
                 assert_same_host=False,
-                timeout=timeout,
+                timeout=self._timeout(timeout),
                 preload_content=False,
                 decode_content=False,
             )
-            if reply.length_remaining is None or reply.length_remaining > self._max_reply:
+            stated = reply.length_remaining  # A platform may send a reply in chunks.
+            data = reply.read(self._max_reply + 1) if stated is None else b""
+            if max(stated or 0, len(data)) > self._max_reply:
                 reply.close()
                 raise TooLarge(f"The reply from {self.address} is not within {self._max_reply:,} bytes.")
-            data = reply.read()
+            data = data or reply.read()
             reply.release_conn()
         except (HTTPError, HTTPException, OSError) as error:
             inner = (cause for cause in (*error.args, error.__cause__) if isinstance(cause, OSError))
             raise self._unreachable(next(inner, error)) from error
-        return self._result(reply.status, reply.headers, data)
+        return self._result(sent, reply.status, reply.headers, data)
 
     def close(self) -> None:
         self._pool.close()

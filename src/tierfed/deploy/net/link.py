@@ -7,7 +7,6 @@ from tierfed.deploy.net.dialling import CONNECT_TIMEOUT, MAX_REPLY, Dialler, Ret
 from tierfed.deploy.net.errors import OutOfStep, TooLarge, Unavailable
 from tierfed.deploy.net.routes import PIECE, Caller, to_bytes
 from tierfed.deploy.trust.keyring import Keyring
-from tierfed.deploy.trust.tls import client_context, server_name
 
 if TYPE_CHECKING:
     import aiohttp
@@ -30,7 +29,6 @@ class Link(Protocol):
 class RemoteLink(Dialler):
     def __init__(self, address: str, recipient: int, keyring: Keyring) -> None:
         super().__init__(address, recipient, keyring)
-        self._tls = client_context(keyring.root.public_bytes_raw())
         self._session: aiohttp.ClientSession | None = None
 
     async def request(
@@ -47,7 +45,7 @@ class RemoteLink(Dialler):
             method,
             self.target(path),
             to_bytes(body),
-            timeout,
+            self._timeout(timeout),
             on_behalf.credential if on_behalf else b"",
         )
         retries = Retries(patience)
@@ -73,23 +71,25 @@ class RemoteLink(Dialler):
         try:
             async with self._session.request(
                 method,
-                URL(self.address + target, encoded=True),
+                URL(self._url.geturl() + target, encoded=True),
                 data=aiohttp.BytesPayload(body) if body else None,
-                headers=self.headers(method, target, body, on_behalf),
+                headers=(sent := self.headers(method, target, body, on_behalf)),
                 allow_redirects=False,
-                server_hostname=server_name(self.recipient),
+                server_hostname=self._server_name,
                 timeout=aiohttp.ClientTimeout(
                     total=timeout + (len(body) + PIECE) / 2**14,
                     sock_connect=CONNECT_TIMEOUT,
                     sock_read=timeout,
                 ),
             ) as reply:
-                if reply.content_length is None or reply.content_length > MAX_REPLY:
-                    raise TooLarge(f"The reply from {self.address} is not within {MAX_REPLY:,} bytes.")
-                data = await reply.read()
+                chunks, size = [], 0
+                async for chunk in reply.content.iter_any():
+                    chunks.append(chunk)
+                    if (size := size + len(chunk)) > MAX_REPLY:
+                        raise TooLarge(f"The reply from {self.address} is not within {MAX_REPLY:,} bytes.")
         except (aiohttp.ClientError, OSError) as error:
             raise self._unreachable(error.__cause__ or error) from error
-        return self._result(reply.status, reply.headers, data)
+        return self._result(sent, reply.status, reply.headers, b"".join(chunks))
 
     async def close(self) -> None:
         if self._session:

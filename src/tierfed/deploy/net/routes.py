@@ -6,11 +6,12 @@
     async def upload(edge: Edge, call: Call) -> None:
         "The first line of the docstring goes into the OpenAPI document."
 
-A handler runs on the event loop. It returns bytes, nothing, a pydantic model or anything that JSON can hold.
+A handler runs on the event loop. It returns bytes, nothing, a response, a pydantic model or anything that JSON
+can hold.
 """
 
 import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
@@ -49,6 +50,8 @@ class Call:
     query: dict[str, str]
     body: bytes
     address: str = ""  # The peer's IP address.
+    headers: Mapping[bytes, bytes] = field(default_factory=dict)
+    lasting: bool = True  # False in a function, which is billed for a wait and may be frozen once it answers.
 
     @property
     def caller(self) -> Caller:
@@ -62,6 +65,18 @@ class Call:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"]))[:100] or "body"
             raise InputError(f"The request's {where} is wrong: {first['msg'][:300]}") from None
+
+
+class Served(NamedTuple):
+    """A request from the network that has been answered."""
+
+    method: str  # This and the path's template are empty if no route matched.
+    path: str
+    status: int
+    error: str
+    seconds: float
+    received: int
+    sent: int
 
 
 @dataclass(frozen=True)
@@ -84,6 +99,7 @@ class Extension(Generic[N]):
     tables: Sequence["Table"] = ()
     migrations: Sequence[Callable[["Connection"], None]] = ()
     routes: list[Route] = field(default_factory=list)
+    observer: Callable[[N, Served], None] | None = None
 
     def route(
         self,

@@ -1,4 +1,4 @@
-"""Runs an application under uvicorn, over TLS."""
+"""Runs an application under uvicorn, over TLS unless a platform in front of it ends that."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ import ssl
 import sys
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import urlsplit
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -29,7 +30,8 @@ class _Protocol(HttpToolsProtocol):
         super().connection_made(transport)
         # TLS buffers never shrink, so their limits are what each connected device costs.
         transport.set_write_buffer_limits(2**16)
-        transport.set_read_buffer_limits(2**16)
+        if transport.get_extra_info("sslcontext"):
+            transport.set_read_buffer_limits(2**16)
         self._await_head()
 
     def _await_head(self) -> None:
@@ -98,19 +100,20 @@ class Server:
         app: App,
         listener: socket.socket,
         address: str,
-        tls: ssl.SSLContext,
+        tls: ssl.SSLContext | None,
         life: Callable[[], contextlib.AbstractAsyncContextManager[None]],
         keyring: Keyring,
     ) -> None:
         self.id, self.name = keyring.id, keyring.name
         self.app, self.address, self._listener, self._life = app, address, listener, life
+        app.prefix = urlsplit(address).path
         config = uvicorn.Config(
             app,
             http=_Protocol,
             ws="none",
             lifespan="off",
             interface="asgi3",
-            ssl_context_factory=lambda *_: tls,
+            ssl_context_factory=(lambda *_: tls) if tls else None,
             log_config=None,
             access_log=False,
             proxy_headers=False,

@@ -11,11 +11,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tierfed.core.metrics import Classes, Numbers
 from tierfed.privacy.wire import Buffer, Refused
+from tierfed.protocol.field.patience import HEARTBEAT
+from tierfed.protocol.field.splitting import Splitting
 
 JobId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 BlobName = Annotated[str, Field(pattern=r"^[0-9a-z][0-9a-z-]{0,79}$")]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Seconds = Annotated[float, Field(ge=0)]
+Rest = Annotated[float, Field(ge=0, le=3600)]  # Seconds for which someone will not be heard.
 Reason = Annotated[str, Field(max_length=1000)]
 
 # Accepted means on disk. After `again` the reply must be repeated, and after `resend` so must its blob.
@@ -25,17 +28,26 @@ MAX_WEIGHTS = 2**29
 INLINE = 2**18  # Bytes of a model or an upload that go with their message, and not as a blob.
 OFFER_PURPOSE = "job"
 LEFT = "it has left"
+SPENT = "its privacy budget does not cover the job; its own log says how"
 _LENGTH = struct.Struct("<I")
 
 
 class Message(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, ser_json_bytes="base64", val_json_bytes="base64"
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        ser_json_bytes="base64",
+        val_json_bytes="base64",
+        defer_build=True,  # A function builds only the validators that its request needs.
     )
+
+    def compact(self) -> bytes:
+        return self.model_dump_json(exclude_defaults=True).encode()
 
     def framed(self, *parts: Buffer) -> bytes:
         """The length of this message's JSON, the JSON, and then any raw bytes."""
-        text = self.model_dump_json(exclude_defaults=True).encode()
+        text = self.compact()
         return b"".join([_LENGTH.pack(len(text)), text, *parts])
 
     @classmethod
@@ -57,6 +69,17 @@ class Message(BaseModel):
         return cls.parse(data[_LENGTH.size : end]), data[end:]
 
 
+class Contest(Message):
+    """Makes a job one version of a standing job. The first weights are the model in use, if there is one."""
+
+    name: BlobName  # Of the standing job.
+    version: Count
+    holder: Count | None = None  # The version in use.
+    rare: Count = 1  # How that version decides.
+    threshold: float = 0.0
+    counts: tuple[float, ...] | None = None  # The last census. The same again means no new rows.
+
+
 class Offer(Message):
     """A job as its operator signed it. `plan` and `start` are blobs named by their SHA-256."""
 
@@ -76,6 +99,8 @@ class Offer(Message):
     whole_inputs: bool
     own_loss: bool
     delta_given: bool
+    contest: Contest | None = Field(None, exclude_if=lambda given: given is None)
+    split: Splitting | None = Field(None, exclude_if=lambda given: given is None)
 
     @property
     def kind_of_rule(self) -> Classes | Numbers | None:
@@ -108,7 +133,7 @@ class Ask(Message):
 
     job: JobId
     step: Count
-    kind: Literal["scaling", "census", "round", "check", "threshold", "scores"]
+    kind: Literal["scaling", "census", "round", "check", "threshold", "scores", "comparison"]
     length: Annotated[int, Field(ge=1, le=2 * MAX_WEIGHTS + 1)]
     brief: BlobName
     model: BlobName | None = None
@@ -131,6 +156,8 @@ class Seat(Message):
     edge: Count
     slot: Count  # The device's place in the job, from which its batches are drawn.
     counted: Count | None = None  # The last round in which its update was used.
+    cut: Count | None = None  # Its place in the offer's cuts.
+    relay: Count = 1  # Devices that take turns with it.
 
 
 class Task(Message):
@@ -172,6 +199,7 @@ class Standing(Message):
     busy: bool = False  # Still reading its data, or working on an order.
     trouble: Reason | None = None  # What holds it up for now. It keeps trying.
     beat: Count = 0  # Rises with each call.
+    cut: Count | None = None  # The cut that the device asks for.
 
     def ready_for(self, job: str | None) -> bool:
         return self.job == job and not (self.declined or self.busy)
@@ -187,6 +215,7 @@ class Standing(Message):
 class Presence(Message):
     device: Count
     age: Seconds
+    rest: Rest = 0.0  # From when it was last heard.
     standing: Standing
 
 
@@ -199,10 +228,14 @@ class Report(Message):
     trouble: Reason | None = None
     result: Result | None = None
     hold: bool = False
+    rests: bool = False  # The edge is a function, which runs only when a device calls.
 
 
 class News(Message):
+    """The cloud to an edge. One that is at this position already is not told the task again."""
+
     position: tuple[Count, Count]
+    rest: Rest = 0.0  # The edge and its devices may stay away for so long.
     job: JobId | None = None
     task: Task | None = None
 
@@ -215,6 +248,7 @@ class Reply(Message):
     stage: Count
     blob_size: Count | None = None
     withdrawn: Literal["broken", "unable"] | None = None
+    aside: tuple[Count, Count] = (0, 0)  # Bytes of activations up and down since its last reply.
 
 
 def upload_name(step: int, turn: int, device: int) -> str:
@@ -226,6 +260,8 @@ class Poll(Message):
 
     standing: Standing
     reply: Reply | None = None
+    hold: Rest = HEARTBEAT  # The longest that the device expects to be held, in a job.
+    only_beat: bool = False  # Another of its calls is under way, so this one wants no work.
 
 
 class Work(Message):
@@ -246,6 +282,8 @@ class Order(Message):
     job: JobId | None = None
     receipt: Receipt | None = None
     work: Work | None = None
+    rest: Rest = 0.0  # Before the next call, unless there is work.
+    hold: Rest = HEARTBEAT  # For its next polls. A crowded edge wants them further apart.
 
 
 class Status(Message):
@@ -262,3 +300,4 @@ class Status(Message):
     isolated: list[str]
     notices: list[str]
     history: list[dict[str, Any]] = []
+    rest: Rest = Field(0.0, exclude_if=lambda seconds: not seconds)  # Before it is worth asking again.
