@@ -12,6 +12,7 @@ from tierfed.core.stored import restore, store
 from tierfed.data.fleet import Fleet, Shards
 from tierfed.data.load import Loaded
 from tierfed.data.schema import Schema
+from tierfed.data.windows import packed, unpacked
 from tierfed.learn.plans.reading import identity_apart, load_apart
 
 _ROLES = ("train", "validation", "holdout")
@@ -55,14 +56,15 @@ class DealtShard:
     def write(self, fleet: Fleet, device: int, identity: str) -> None:
         held = [(s.of(device) if (s := getattr(fleet, role)) else np.zeros(0, np.int64)) for role in _ROLES]
         rows = np.concatenate(held)
-        arrays = {"x": fleet.train.x[rows], "y": fleet.train.y[rows]}
+        arrays = packed(fleet.train.x, rows) | {"y": fleet.train.y[rows]}
         store(self.path, arrays, {"sizes": [len(part) for part in held], "identity": identity})
 
     def load(self, job: Job, schema: Schema) -> Loaded:
         arrays, header = restore(self.path)
         parts = np.split(np.arange(len(arrays["y"])), np.cumsum(header["sizes"])[:-1])
+        x = unpacked(arrays)
         train, validation, holdout = (
-            Shards(arrays["x"], arrays["y"], rows, np.array([0, len(rows)])) for rows in parts
+            Shards(x, arrays["y"], rows, np.array([0, len(rows)])) for rows in parts
         )
         return Loaded(schema, Fleet([""], train, validation, holdout, None), [], list)
 

@@ -8,7 +8,6 @@ from tierfed.core import combinations
 from tierfed.core.defaults import before_reading
 from tierfed.core.errors import InputError
 from tierfed.core.job import Job
-from tierfed.data.load import load
 from tierfed.data.schema import Schema
 from tierfed.deploy.jobs.packing import make_offer
 from tierfed.learn.saved import SavedModel
@@ -17,6 +16,7 @@ from tierfed.learn.starting import starting_point
 from tierfed.learn.step import Loss
 from tierfed.privacy.wire import Buffer
 from tierfed.protocol.field.messages import Offer
+from tierfed.simulate.inputs import read_data
 
 _BUCKETS = 8
 
@@ -39,16 +39,12 @@ def declare(
     combinations.check(job := before_reading(asked))
     start = SavedModel(Path(job.init_from)) if job.init_from else None
     schema, loaded = Schema.read(Path(schema_file)) if schema_file else start.schema if start else None, None
+    joined = None
     if sample is not None or job.data:
         reading = job.model_copy(
             update={"devices": None, "partition": "iid", "holdout": 0.0, "validation": 0.0}
         )
-        loaded = load(
-            as_sources(job.data if sample is None else sample),
-            reading,
-            private=job.unit is not None,
-            schema=schema,
-        )
+        loaded, joined = read_data(reading, as_sources(job.data if sample is None else sample), None, schema)
         schema = loaded.schema
     if schema is None:
         raise InputError(
@@ -60,6 +56,6 @@ def declare(
         job.filled(holdout=0.0 if schema.kind == "tensor" else 0.2), schema, model, start
     )
     offer, blobs = make_offer(
-        job, schema, architecture, network, loss, loaded, delta_given=asked.delta is not None
+        job, schema, architecture, network, loss, loaded, delta_given=asked.delta is not None, joined=joined
     )
     return offer, blobs, loaded.notices if loaded else []

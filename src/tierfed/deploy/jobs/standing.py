@@ -18,6 +18,7 @@ from tierfed.core.defaults import before_reading
 from tierfed.core.errors import InputError, TierfedError
 from tierfed.core.events import Listener, Notice
 from tierfed.core.job import Job
+from tierfed.core.split_options import SPLIT_METHODS
 from tierfed.deploy.jobs.declaring import declare
 from tierfed.deploy.jobs.operating import Jobs
 from tierfed.deploy.members.enrolment import occupy
@@ -89,6 +90,10 @@ class StandingJob:
         self._job = orders.job.filled(holdout=0.2)
         self._name = re.sub(r"[^0-9a-z]+", "-", self._folder.name.lower()).strip("-")[:80] or "model"
         job, total = before_reading(self._job), orders.total_epsilon
+        if job.method in SPLIT_METHODS:
+            raise InputError(
+                "A standing job compares two whole models, which a split one is not. Use fedavg."
+            )
         if not job.holdout:
             raise InputError("A standing job compares its models on held-out rows. Give holdout above 0.")
         if bool(job.epsilon) != (total is not None) or (job.epsilon and total and not total >= job.epsilon):
