@@ -10,14 +10,23 @@ from functools import lru_cache
 from typing import Any
 
 from tierfed.core.errors import InputError
-from tierfed.data.collect.readings import MACHINE, UNTIL, Haul, Malformed, moment_of, name_of, now, value_of
+from tierfed.data.collect.readings import (
+    MACHINE,
+    UNTIL,
+    Haul,
+    Malformed,
+    key_of,
+    moment_of,
+    name_of,
+    now,
+    value_of,
+)
 from tierfed.data.collect.settings import Settings
-from tierfed.data.words import name_key, number_text, quoted
+from tierfed.data.words import number_text, quoted
 
 MAX_PAYLOAD = 2**20
 _DEEPEST = 8
 _FILTERS = {"{machine}": "+", "{column}": "+", "+": "+", "#": "#"}
-_key_of = lru_cache(maxsize=4096)(name_key)
 
 
 class Pattern:
@@ -55,7 +64,7 @@ class Decoder:
         self.patterns = [Pattern(text) for text in settings.topics]
         self._time_keys = settings.time_keys or ("time", "timestamp", "ts")
         self._zone = UTC if settings.timezone == "UTC" else zoneinfo.ZoneInfo(settings.timezone)
-        self._label = settings.label and name_key(settings.label)
+        self._label = settings.label and key_of(settings.label)
         self._arrival = 0
         self._place = lru_cache(maxsize=2**16)(self._find)
 
@@ -99,13 +108,13 @@ class Decoder:
             machine = str(named)
         machine, until = machine and name_of(machine), record.pop(UNTIL, None)
         if self._label:  # It keeps its name under any topic.
-            marks = {key: record.pop(key) for key in list(record) if _key_of(key[:300]) == self._label}
+            marks = {key: record.pop(key) for key in list(record) if key_of(key[:300]) == self._label}
         for name, given in [*_fields(record, stem, own), *(marks.items() if self._label else ())]:
             try:
                 if given is None or (value := value_of(given)) == "":
                     continue
                 name = name_of(name)
-                if not self._label or _key_of(name) != self._label:
+                if not self._label or key_of(name) != self._label:
                     haul.readings.append((machine, name, moment, value))
                     continue
                 if (last := moment if until is None else moment_of(until, self._zone)) < moment:

@@ -22,6 +22,8 @@ Value: TypeAlias = float | str
 Reading: TypeAlias = tuple[str, str, int, Value]  # The machine, the column, the time and the value.
 Label: TypeAlias = tuple[str, int, int, str]  # The machine, the first and last time, and the label.
 
+key_of = lru_cache(maxsize=2**14)(name_key)
+
 
 class Malformed(ValueError):
     """Says what is wrong with one message or reading."""

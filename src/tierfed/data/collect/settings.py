@@ -101,6 +101,7 @@ class Settings(Layout):
     )
 
     predict: Location | None = _option(None, "A device's --home. Its model scores each new reading.")
+    standing: str | None = _option(None, "The standing job whose model to use: the one that began last.")
     publish: str = _option(
         "tierfed", "The topic under which predictions and alarms go.", pattern=r"^[^+#\x00]+$"
     )

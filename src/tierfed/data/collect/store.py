@@ -164,9 +164,10 @@ class Store:
                     rows[machine] |= cells(*sensor, starts + step, self.layout)
         return rows
 
-    def recent(self, start: int) -> list[Reading]:
-        """The readings from `start` on, after each channel's last before then that may still hold."""
+    def recent(self, reach: int) -> list[Reading]:
+        """Those within `reach` of the newest, after each channel's last before then that may still hold."""
         with self.transaction():
+            start = (self.db.execute("SELECT MAX(newest) FROM channels").fetchone()[0] or 0) - reach
             query = (
                 "SELECT machine, name, {}, value FROM readings JOIN channels ON id = channel "
                 "WHERE time >= ? AND time < ? {}"
