@@ -223,6 +223,7 @@ def _for_private_records(job: Job, census: Census) -> Job:
     rows = census.rows / census.devices
     job = job.filled(batch_size=max(round(rows * _PRIVATE_RATE), 1), rounds=_PRIVATE_STEPS)
     # A tight clip silences a rare class, whose rows have the large gradients. A large model cannot afford a loose one.
+    job = job.filled(clip=0.5) if job.task == "anomaly" else job
     job = job.filled(clip=1.0 if _images(job, census) or ":" in job.model else 4.0)
     assert job.batch_size and job.rounds
     rate, turns = min(job.batch_size / rows, 1.0), job.rounds * (job.edge_rounds or 1)

@@ -137,13 +137,28 @@ class Reconstruction(nn.Module):
         return (errors.square().mean(1) + 1e-12).sqrt()
 
 
+class Jitter(nn.Module):
+    """Adds +-0.5 to each value in training. The signs come from dropout, which every executor seeds alike."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.coin = nn.Dropout(0.5)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        signs: Tensor = self.coin(torch.ones_like(rows)) - 1
+        return rows + signs / 2
+
+
 def autoencoder(encoder: Factory, shape: Shape, outputs: int) -> nn.Module:
-    """The code is bounded, so a row far outside the usual range cannot be rebuilt."""
-    code = min(math.isqrt(outputs), 32)
+    """Denoising (Vincent et al. 2008): it learns to pull a row towards the normal ones, at any width of code.
+
+    The code is bounded, so a row far outside the usual range cannot be rebuilt either.
+    """
+    code = min(max(math.isqrt(outputs), 16), 32)
     hidden = 32 if encoder in (private_mlp, private_cnn) else 128
     decoder = [nn.Linear(code, hidden), nn.SiLU()] if encoder is not linear else []
     return nn.Sequential(
-        encoder(shape, code), nn.Tanh(), *decoder, nn.Linear(hidden if decoder else code, outputs)
+        Jitter(), encoder(shape, code), nn.Tanh(), *decoder, nn.Linear(hidden if decoder else code, outputs)
     )
 
 

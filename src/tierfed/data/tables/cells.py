@@ -97,12 +97,18 @@ class Cells:
             codes = [known[key] if key in known else _bucket(key, column) for key in keys]
             return np.array(codes, np.float64)[places]
         if self.texts is None:
-            if column.type == "date" and not np.isnan(self.values).all():
-                row = int(np.argmin(np.isnan(self.values)))
+            if column.type != "date":
+                return self.values
+            seconds = dates.from_serials(self.values)
+            for row in np.flatnonzero(np.isnan(seconds) != np.isnan(self.values))[:1]:
                 self._refuse(row, number_text(float(self.values[row])), _NO_DATE)
-            return self.values
+            return seconds
         if column.type == "date":
-            return self._spread(self._dates(), _NO_DATE)
+            parsed = self._dates()
+            if (parsed.is_null() & ~self.gaps).any():
+                serials = dates.from_serials(self.table.notation.numbers(self.clean).to_numpy())
+                parsed = parsed.fill_null(pl.Series(serials, nan_to_null=True))
+            return self._spread(parsed, _NO_DATE)
         if column.type == "flag":
             truths = [TRUTH.get(value_key(text)) for text in self.texts]
             return self._spread(pl.Series(truths, dtype=pl.Float64), "is neither yes nor no. Correct it")

@@ -1,6 +1,13 @@
 """Reads dates and times as seconds since 1970, in UTC where a zone is given."""
 
+import re
+from collections.abc import Sequence
+
+import numpy as np
 import polars as pl
+
+from tierfed.core.arrays import Floats
+from tierfed.data.words import name_key
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _CLOCK = r"[0-9]{1,2}:[0-9]{2}(:[0-9]{2}(\.[0-9]+)?)? ?([ap]m|z|utc|[+-][0-9]{2}:?([0-9]{2})?)?"
@@ -15,6 +22,33 @@ _DATE = "|".join(
     ]
 )
 _TIMES = ["", " %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M:%S%p", " %I:%M%p"]
+
+
+# Spreadsheets count days from 30 December 1899. These are the years 1927 to 2118.
+_SERIALS, _SERIAL_OF_1970 = (10_000, 80_000), 25_569
+_RECENT_SERIALS = (36_526, 51_136)  # 2000 to 2039.
+_DATE_NAMES = re.compile(r"(?<!\bto )\b(date|datum|datetime|dob)\b")
+
+
+def from_serials(numbers: Floats) -> Floats:
+    """A spreadsheet's serial numbers as seconds, to the millisecond, with NaN for any that is none."""
+    plausible = (numbers >= _SERIALS[0]) & (numbers < _SERIALS[1])
+    return np.where(plausible, ((numbers - _SERIAL_OF_1970) * 86_400).round(3), np.nan)
+
+
+def are_serials(name: str, columns: Sequence[Floats]) -> bool:
+    """Whether a column is named for dates, and all of its numbers could be a spreadsheet's."""
+    words = name_key(re.sub(r"([a-z])([A-Z])", r"\1 \2", name))
+    return bool(_DATE_NAMES.search(words)) and _within(columns, *_SERIALS)
+
+
+def may_be_serials(columns: Sequence[Floats]) -> bool:
+    return _within([column[:: len(column) // 1000 + 1] for column in columns], *_RECENT_SERIALS)
+
+
+def _within(columns: Sequence[Floats], low: float, high: float) -> bool:
+    numbers = np.concatenate(columns)
+    return bool(low <= np.fmin.reduce(numbers, initial=np.inf) <= np.fmax.reduce(numbers, initial=0) < high)
 
 
 def is_date(cells: pl.Series) -> pl.Series:

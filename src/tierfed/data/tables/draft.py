@@ -10,7 +10,7 @@ import polars as pl
 
 from tierfed.data.schema import CYCLE_SECONDS, Column, ColumnType
 from tierfed.data.tables.cells import Cells, encode
-from tierfed.data.tables.dates import is_date
+from tierfed.data.tables.dates import are_serials, is_date
 from tierfed.data.tables.notation import is_number, split_units
 from tierfed.data.words import TRUTH, fold, name_key, natural
 
@@ -45,12 +45,14 @@ def infer_type(sites: Sequence[Cells]) -> tuple[ColumnType, str]:
     """The type and unit of a column. If any site has mostly numbers, all must, or one is told its cell."""
     written = [cells for cells in sites if cells.texts is not None and not cells.gaps.all()]
     if not written:
-        return "number", ""
+        numbers = [cells.values for cells in sites if cells.texts is None]
+        return "date" if numbers and are_serials(sites[0].name, numbers) else "number", ""
     plain = [cells.values for cells in sites if cells.texts is None and not np.isnan(cells.values).all()]
     texts = pl.concat([cells.clean.filter(~cells.gaps) for cells in written]).unique()
     numeric = is_number(texts)
     if numeric.all():
-        return "number", ""
+        some = [cells.table.notation.numbers(cells.clean.head(1000)).to_numpy() for cells in written]
+        return "date" if are_serials(sites[0].name, [*plain, *some]) else "number", ""
     truths = len(texts) <= _FEW and all(fold(text) in TRUTH for text in texts)
     if truths and all((np.isin(values, (0, 1)) | np.isnan(values)).all() for values in plain):
         return "flag", ""

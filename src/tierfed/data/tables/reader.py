@@ -15,7 +15,7 @@ from tierfed.data import fingerprint
 from tierfed.data.corpus import Corpus, Request
 from tierfed.data.labels import choose_task, classify
 from tierfed.data.schema import Column, Schema
-from tierfed.data.tables import draft, sites
+from tierfed.data.tables import dates, draft, sites
 from tierfed.data.tables.cells import Cells, encode
 from tierfed.data.tables.draft import LeftOut
 from tierfed.data.tables.formats import open_table
@@ -204,6 +204,10 @@ class Reading:
             columns[slot] = column.model_copy(update={"optional": optional})
             if not private and len(notices) < 30:
                 notices += sites.differences(column, cells)
+                if column.type == "number" and dates.may_be_serials([each.values for each in cells]):
+                    notices.append(
+                        f"{name!r} is read as numbers. If they are a spreadsheet's dates, put 'date' in its name."
+                    )
         self.left_out = {name: self.left_out[name] for name in self.names.values() if name in self.left_out}
         reasons: dict[str, list[str]] = {}
         for name, verdict in self.left_out.items():
