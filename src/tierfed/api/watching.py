@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tierfed.core.errors import InputError
-from tierfed.core.events import Started
+from tierfed.core.events import RoundEnded, Started
 from tierfed.core.job import validated
 from tierfed.core.runs import RunFolder
 from tierfed.core.watch_options import TrackOptions
@@ -18,23 +18,17 @@ Location = str | os.PathLike[str]
 
 def track(run: Location, **options: Any) -> None:
     """Write a finished or fetched run's history under the folder `tensorboard`, or to the URI `mlflow`."""
-    from tierfed.core.events import RoundEnded
-    from tierfed.report.live.watch import Watch
+    from tierfed.report.live.trackers import Tracking
 
     places, folder = validated(TrackOptions, options), RunFolder(run)
     if not (places.tensorboard or places.mlflow):
         raise InputError("Say where the history goes: give tensorboard, mlflow or both.")
     summary = folder.summary()
-    watch = Watch(
-        folder.job().model_copy(update=places.model_dump() | {"live": None, "live_port": None}),
-        folder,
-        lambda event: None,
-    )
-    watch.listen(Started(summary["description"], summary["rounds"], 0))
+    tracking = Tracking(places, folder.job(), folder)
+    tracking.listen(Started(summary["description"], summary["rounds"], 0))
     for record in folder.history():
-        watch.listen(RoundEnded(record))
-    watch.finish(summary)
-    if failures := watch.close():
+        tracking.listen(RoundEnded(record))
+    if failures := tracking.close(summary):
         raise failures[0]
 
 
@@ -45,6 +39,13 @@ def live_link(federation: Location) -> dict[str, Any]:
     with Operator(federation) as operator:
         ticket: dict[str, Any] = json.loads(operator.request("POST", "/v1/live/tickets"))
         return {"link": operator.keyring.cloud + ticket.pop("path"), **ticket}
+
+
+def sign_all_out(federation: Location) -> None:
+    from tierfed.deploy.members.operator import Operator
+
+    with Operator(federation) as operator:
+        operator.request("DELETE", "/v1/live/tickets")
 
 
 def prometheus(federation: Location, out: Location, seconds: float) -> list[str]:

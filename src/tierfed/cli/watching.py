@@ -10,7 +10,6 @@ import click
 
 from tierfed.cli.federation import FEDERATION
 from tierfed.cli.flags import flags_of
-from tierfed.cli.output import JSON, reporting
 from tierfed.core.watch_options import TrackOptions
 from tierfed.report.wording import printable
 
@@ -27,34 +26,36 @@ def _tell(ticket: dict[str, Any]) -> None:
         )
 
 
+def _serve_here(federation: str, port: int | None) -> None:
+    from tierfed.deploy.members.operator import Operator
+    from tierfed.report.live.loopback import LoopbackPage, asking
+
+    with Operator(federation) as operator:
+        (source := asking(operator))(None)  # Finds out now whether the cloud is there.
+        with LoopbackPage(source, port) as page, contextlib.suppress(KeyboardInterrupt):
+            click.echo(page.link)
+            click.echo("The page is served until Ctrl-C.", err=True)
+            threading.Event().wait()
+
+
 @click.command()
 @click.option("--local", is_flag=True, help="Serve the page on this machine's loopback, until Ctrl-C.")
 @click.option("--port", type=click.IntRange(1, 65535), help="The port for --local: a free one.")
 @click.option("--sign-out", is_flag=True, help="End every link and every browser's session.")
 @FEDERATION
-@JSON
-def live(local: bool, port: int | None, sign_out: bool, federation: str, as_json: bool) -> None:
+def live(local: bool, port: int | None, sign_out: bool, federation: str) -> None:
     """Print a link to the federation's live page."""
-    from tierfed.api.watching import live_link
-    from tierfed.deploy.members.operator import Operator
-    from tierfed.report.live.loopback import LoopbackPage, asking
+    from tierfed.api import watching
 
     if (port and not local) or (local and sign_out):
         raise click.UsageError("--port goes with --local, and --sign-out goes alone.")
-    with reporting(as_json) as show:
-        if not (local or sign_out):
-            return show(live_link(federation), _tell)
-        with Operator(federation) as operator:
-            if sign_out:
-                operator.request("DELETE", "/v1/live/tickets")
-                return show({}, lambda _: click.echo("Every browser is signed out."))
-            (source := asking(operator))(None)  # Finds out now whether the cloud is there.
-            with LoopbackPage(source, port) as page, contextlib.suppress(KeyboardInterrupt):
-                show({"link": page.link}, lambda _: click.echo(page.link))
-                assert sys.__stdout__
-                sys.__stdout__.flush()
-                click.echo("The page is served until Ctrl-C.", err=True)
-                threading.Event().wait()
+    if local:
+        _serve_here(federation, port)
+    elif sign_out:
+        watching.sign_all_out(federation)
+        click.echo("Every browser is signed out.")
+    else:
+        _tell(watching.live_link(federation))
 
 
 @click.command()

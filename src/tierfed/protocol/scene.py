@@ -59,10 +59,7 @@ class Curves:
             self._seen[name] = count + 1, stride, point
 
     def drawn(self) -> dict[str, list[tuple[int, float]]]:
-        return {
-            name: points + [newest] * ((newest := self._seen[name][2]) != points[-1])
-            for name, points in self._points.items()
-        }
+        return {name: sorted({*points, self._seen[name][2]}) for name, points in self._points.items()}
 
 
 def sample(devices: int) -> slice:

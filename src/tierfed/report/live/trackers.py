@@ -11,16 +11,20 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tierfed.core.errors import InputError, TierfedError
+from tierfed.core.events import Event, RoundEnded, Started
 from tierfed.core.extras import needed
-from tierfed.core.watch_options import TrackOptions
+from tierfed.core.job import Job
+from tierfed.core.runs import RunFolder
+from tierfed.core.watch_options import WATCHING, TrackOptions
 from tierfed.deploy.watching.logs import redacted
 from tierfed.protocol.scene import figures
 
 Point = tuple[int, float, dict[str, float]]  # A round, when it ended, and its figures.
 _BATCH = 1000  # MLflow's limit.
+_PATHS = ("data", "test", "out", "init_from")
 
 
-class Sink(Protocol):
+class _Sink(Protocol):
     name: str
 
     def begin(self, done: int, options: Mapping[str, Any]) -> int:
@@ -115,16 +119,16 @@ class _MLflow:
             self._client.set_terminated(self._id, "FINISHED" if finished else "KILLED")
 
 
-def final_figures(summary: Mapping[str, Any]) -> dict[str, float]:
+def _final_figures(summary: Mapping[str, Any]) -> dict[str, float]:
     spent = {"epsilon": summary["privacy"]["epsilon"]} if summary["privacy"] else {}
     found = figures({"metrics": summary["metrics"] | summary["cost"] | spent})
     return {name.replace("metrics/", "final/", 1): value for name, value in found.items()}
 
 
-class Tracker:
+class _Tracker:
     """Feeds one sink from a thread, so that a slow server never slows a round, and a dead one ends no run."""
 
-    def __init__(self, make: Callable[[], Sink], name: str) -> None:
+    def __init__(self, make: Callable[[], _Sink], name: str) -> None:
         with _blamed(name, InputError):
             self._sink = make()
         self._waiting: queue.SimpleQueue[Point | bool] = queue.SimpleQueue()
@@ -160,14 +164,43 @@ class Tracker:
             self.failure = error
 
 
-def trackers(options: TrackOptions, folder: Path | None) -> list[Tracker]:
-    """Refuses now, before any training, a place that cannot be written to."""
-    run, found = folder.resolve().name if folder else time.strftime("run-%Y%m%d-%H%M%S"), []
-    if options.mlflow_experiment and not options.mlflow:
-        raise InputError("mlflow_experiment needs mlflow, the tracking URI.")
-    if logs := options.tensorboard:
-        found.append(Tracker(lambda: _TensorBoard(logs, run), _TensorBoard.name))
-    if uri := options.mlflow:
-        experiment = options.mlflow_experiment or "tierfed"
-        found.append(Tracker(lambda: _MLflow(uri, experiment, run, folder), _MLflow.name))
-    return found
+class Tracking:
+    """Hands a run's rounds to its trackers. A place that cannot be written to is refused before any training."""
+
+    def __init__(self, places: TrackOptions, job: Job, folder: RunFolder | None) -> None:
+        self._job, self._folder = job, folder
+        self._round: int | None = None  # The last one handed on.
+        self._trackers: list[_Tracker] = []
+        path = folder.path.resolve() if folder else None
+        run = path.name if path else time.strftime("run-%Y%m%d-%H%M%S")
+        if places.mlflow_experiment and not places.mlflow:
+            raise InputError("mlflow_experiment needs mlflow, the tracking URI.")
+        if uri := places.mlflow:
+            experiment = places.mlflow_experiment or "tierfed"
+            self._trackers.append(_Tracker(lambda: _MLflow(uri, experiment, run, path), _MLflow.name))
+        if logs := places.tensorboard:
+            self._trackers.append(_Tracker(lambda: _TensorBoard(logs, run), _TensorBoard.name))
+
+    def listen(self, event: Event) -> None:
+        # A run whose cloud restarts is told from its first round again.
+        if isinstance(event, Started) and self._round is None:
+            job, self._round = self._folder.job() if self._folder else self._job, 0
+            options = job.model_dump(exclude_none=True, exclude={*_PATHS, *WATCHING})
+            for tracker in self._trackers:
+                tracker.begin(event.done, options)
+            for record in self._folder.history(event.done) if self._folder else ():
+                self.listen(RoundEnded(record))
+        elif (
+            isinstance(event, RoundEnded) and self._round is not None and event.record["round"] > self._round
+        ):
+            self._round = event.record["round"]
+            for tracker in self._trackers:
+                tracker.add((event.record["round"], time.time(), figures(event.record)))
+
+    def close(self, summary: Mapping[str, Any] | None) -> list[TierfedError]:
+        """There is no `summary` if the run did not finish. Returns what went wrong."""
+        for tracker in self._trackers:
+            if summary:
+                tracker.add((summary["rounds"], time.time(), _final_figures(summary)))
+            tracker.close(finished=summary is not None)
+        return [tracker.failure for tracker in self._trackers if tracker.failure]

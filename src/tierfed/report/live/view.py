@@ -5,12 +5,13 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
 from tierfed.core.errors import TierfedError
 from tierfed.core.events import Event, Notice, RoundEnded, Serving, Simulating, Started
+from tierfed.core.runs import RunFolder
 from tierfed.deploy.members.operator import Operator
 from tierfed.protocol import scene
 from tierfed.protocol.scene import AWAY, LOGGED, Curves, Scene
@@ -21,9 +22,8 @@ _FAREWELL = 2.5  # Seconds that an ended run waits for an open page to fetch the
 
 
 class RunView:
-    def __init__(self, history: Callable[[int], Iterable[dict[str, Any]]]) -> None:
-        """`history` gives the records of the rounds before a resume."""
-        self._history, self._lock, self._stack = history, threading.Lock(), contextlib.ExitStack()
+    def __init__(self, folder: RunFolder | None) -> None:
+        self._folder, self._lock, self._stack = folder, threading.Lock(), contextlib.ExitStack()
         self._job: dict[str, Any] = {"id": "", "state": "running", "why": "the data to be read", "round": 0}
         self._job |= {"rounds": None, "description": "", "declined": {}, "isolated": [], "notices": []}
         self._seen, self._curves = scene.blank(), Curves()
@@ -45,7 +45,7 @@ class RunView:
                 case Started(description, rounds, done):
                     self._job |= {"description": description, "rounds": rounds, "round": done, "why": None}
                     self._note("started", "", description)
-                    for record in self._history(done) if done else ():
+                    for record in self._folder.history(done) if self._folder else ():
                         self._curves.add(record["round"], scene.figures(record))
                 # Notices from before the start are about the data, and may count a device's rows.
                 case Notice(text) if self._job["rounds"] and not self._cloud:
@@ -83,12 +83,14 @@ class RunView:
                 with self._lock:
                     self._seen = self._seen if self._ended else seen | {"jobs": []}
 
-    def end(self, state: str, why: str | None, summary: dict[str, Any] | None = None) -> None:
+    def end(self, summary: dict[str, Any] | None) -> None:
+        """There is no `summary` if the run did not finish. Its error may quote the data, so it is not shown."""
         with self._lock:
             self._look = self._cloud = None  # The page outlives the run, and must not keep its data alive.
             self._stack.close()
-            self._job |= {"state": state, "why": why}
+            self._job |= {"state": "failed", "why": "It failed or was stopped: see its output."}
             if summary:
+                self._job |= {"state": "done", "why": None}
                 self._job["scores"] = scene.figures({"metrics": summary["metrics"]})
                 if self._seen["privacy"] and summary["privacy"]:
                     self._seen["privacy"] = self._seen["privacy"] | {"spent": summary["privacy"]["epsilon"]}
