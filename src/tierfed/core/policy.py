@@ -61,8 +61,10 @@ class Policy(Options):
 
 
 def _from_rows(job: Job) -> list[str]:
-    """What a job sends for each row, and not as a sum."""
-    return ["activations", "labels"][: (job.method in SPLIT_METHODS) * (1 if job.method == "u-split" else 2)]
+    """What a job sends for each row, and not as a sum. A vertical party's labels are its own to check."""
+    return ["activations", "labels"][
+        : (job.method in SPLIT_METHODS) * (1 + (job.method in ("split", "splitfed")))
+    ]
 
 
 def releases(job: Job) -> str:
@@ -84,6 +86,12 @@ def _of_splitting(job: Job) -> str:
         return (
             "It will also send the edge a label and activations for each training row, once, with noise that "
             "the same epsilon covers."
+        )
+    if job.method == "vertical":
+        return (
+            "It will also send the edge keyed hashes of its ids, and learn which of those the other parties have. "
+            "Each row's activations, and its label if that is here, go IN THE CLEAR to the edge, which may rebuild "
+            "the row from them. The other parties get gradients, which can give a label away."
         )
     what = "activations and their gradients" if job.method == "u-split" else "activations and label"
     risk = "rebuild rows, and guess labels," if job.method == "u-split" else "rebuild rows"

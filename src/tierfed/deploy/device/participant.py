@@ -16,20 +16,23 @@ from tierfed.core.methods import Method, method_class
 from tierfed.core.policy import Policy
 from tierfed.core.work import Assignment, Executor
 from tierfed.data.fleet import Fleet, Shards
+from tierfed.deploy.device.comparing import comparison
 from tierfed.deploy.device.holdings import Holdings
-from tierfed.deploy.device.learner import learner_for
+from tierfed.deploy.device.kept import keep
+from tierfed.deploy.device.learner import Learner, learner_for
 from tierfed.deploy.trust.files import write_private
 from tierfed.learn.scoring import tally_rows
 from tierfed.privacy.guard import Guard, check_lifetime_budgets, lifetime_budgets
-from tierfed.privacy.ledger import default_path
+from tierfed.privacy.ledger import BudgetSpent, default_path
 from tierfed.privacy.wire import Buffer, Refused, require
 from tierfed.protocol.agreement import census_tally
-from tierfed.protocol.field import exams
+from tierfed.protocol.field import contest, exams
 from tierfed.protocol.field.briefing import Briefing, Tally, Unanswered
 from tierfed.protocol.field.messages import Ask, Brief, Offer, Work
 from tierfed.protocol.questions import private_answer
 from tierfed.protocol.tiers import Layout, device_uploads, learning_rate
 
+Fetch = Callable[..., Buffer]  # From the name of a blob, and optionally the most bytes that it may have.
 _NOBODY = np.zeros(0, np.int64)
 _ME = np.zeros(1, np.int64)
 
@@ -39,6 +42,8 @@ def _cpu_seconds() -> float:
 
 
 class Participant:
+    wish: int | None = None  # For a cut, in a split job.
+
     def __init__(
         self,
         offer: Offer,
@@ -46,8 +51,10 @@ class Participant:
         holdings: Holdings,
         policy: Policy,
         folder: Path,
-        fetch: Callable[[str], Buffer],
+        fetch: Fetch,
+        learner: Learner | None = None,
     ) -> None:
+        holdings = holdings.steady() if offer.contest else holdings
         self._device, self._holdings, self._folder, self._fetch = device, holdings, folder, fetch
         self.briefing, self._brief_name = Briefing(offer, Brief()), ""
         job, schema = self.briefing.offered, self.briefing.empty.schema
@@ -63,8 +70,11 @@ class Participant:
                     Guard(budget, {device: holdings.identity()}, default_path(), offer.id)
                 )
                 if not self._guard.spent:
-                    self._guard.check_affordable()
-            self._learner = learner_for(offer, job, schema, policy, fetch)
+                    try:
+                        self._guard.check_affordable()
+                    except InputError as error:
+                        raise BudgetSpent(str(error)) from error
+            self._learner = learner or learner_for(offer, job, schema, policy, fetch)
             stack.callback(self._learner.close)
             self.close = stack.pop_all().close
         self._cpu_from: float | None = None
@@ -99,10 +109,28 @@ class Participant:
             }
         return method
 
+    @property
+    def _training_rows(self) -> Shards:
+        return self._fleet.train
+
     @cached_property
     def _executor(self) -> Executor:
-        agreed, train = self.briefing.agreement, self._fleet.train
+        agreed, train = self.briefing.agreement, self._training_rows
         return self._learner.executor(train, agreed.recipe(self._method.pull), agreed.shifts(train))
+
+    def weights(self, work: Work, inline: bytes) -> Floats | None:
+        """The model that an order names. A short one comes `inline`."""
+        if not work.model:
+            return None
+        offer = self.briefing.offer
+        size = offer.size * np.dtype(offer.dtype).itemsize
+        model = bytearray(inline) or self._fetch(work.model, size)
+        require(len(model) == size, "The model has the wrong size.")
+        return np.frombuffer(model, offer.dtype)
+
+    def aside(self) -> tuple[int, int]:
+        """The bytes that went up and down outside sums since this was last called."""
+        return 0, 0
 
     def release(self, work: Work, weights: Floats | None, group_size: int) -> tuple[Floats, int]:
         """The vector and its weight. Under privacy the ledger is charged, and may raise `BudgetSpent`."""
@@ -112,6 +140,8 @@ class Participant:
         require(settled != (ask.kind in ("scaling", "census")), f"The job is not at its {ask.kind} step.")
         charge, budget = self.briefing.charge(ask), self.briefing.budget
         multiplier = budget.multiplier(charge, group_size) if budget and charge else 0.0
+        if weights is not None:
+            keep(self._folder.parents[1], self.briefing, ask, weights, self._fetch)
         if ask.kind == "round":
             require(weights is not None, "The round has no model.")
             assert weights is not None
@@ -148,6 +178,10 @@ class Participant:
             raise Refused("Scaling has no further question.")
         if ask.kind == "census":
             return [(census_tally(briefing.schema, self._fleet.train.y), self._fleet.train.rows, 1.0)]
+        if ask.kind == "comparison":
+            require(weights is not None and contest.contested(briefing.offer), "The job compares no models.")
+            assert weights is not None
+            return [comparison(briefing, self._learner.predictor, self._fleet, self._fetch, weights)]
         require(
             weights is not None and len(ask.exams) in ((1,) if self._guard else (1, 2)),
             "The exam is malformed.",
@@ -168,11 +202,12 @@ class Participant:
     def _train(self, work: Work, weights: Floats, multiplier: float) -> Floats:
         job, offer, ask, method = self.briefing.job, self.briefing.offer, work.ask, self._method
         assert job.edge_rounds and job.local_epochs and job.rounds
-        require(ask.round < job.rounds and work.turn < job.edge_rounds, "The job has no such round.")
+        edge_round = work.turn // max(work.seat.relay, 1)
+        require(ask.round < job.rounds and edge_round < job.edge_rounds, "The job has no such round.")
         self._cpu_from = self._cpu_from or _cpu_seconds()
         if method.extra_size:
             self._settle_method(work)
-        turn = ask.round * job.edge_rounds + work.turn
+        turn = ask.round * job.edge_rounds + edge_round
         lr, drift = learning_rate(job, turn), method.drift if method.drifts else None
         assignment = Assignment(
             _ME, weights[None], _ME, turn, job.local_epochs, lr, drift, slot=work.seat.slot

@@ -1,9 +1,10 @@
 """Between a PyTorch model and a job on the network: making the offer, and making a run of what comes back."""
 
 import secrets
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,9 +13,11 @@ from tierfed.core.errors import InputError
 from tierfed.core.job import GIVEN, Job
 from tierfed.core.marking import Marking, in_detail
 from tierfed.core.metrics import Classes
+from tierfed.core.split_options import SPLIT_METHODS
 from tierfed.data.load import Loaded
 from tierfed.data.schema import Schema
 from tierfed.deploy.jobs.operating import Fetched
+from tierfed.deploy.split.offering import Splitter
 from tierfed.learn.finished import Finished
 from tierfed.learn.inference import TorchPredictor
 from tierfed.learn.network import Network
@@ -27,7 +30,11 @@ from tierfed.learn.step import Loss, Objective
 from tierfed.privacy import accounting
 from tierfed.privacy.wire import Buffer, digest
 from tierfed.protocol.field.messages import Offer
+from tierfed.protocol.splitting import split_facts, split_notice
 from tierfed.protocol.summary import scored, summarise
+
+if TYPE_CHECKING:
+    from tierfed.data.vertical import Joined
 
 _EXAMPLE_ROWS = 6
 
@@ -56,6 +63,7 @@ def make_offer(
     sample: Loaded | None,
     *,
     delta_given: bool,
+    joined: "Joined | None" = None,
 ) -> tuple[Offer, dict[str, Buffer]]:
     """The offer, and the blobs that it names. `job` must say what share of rows devices hold out."""
     x, y = _examples(schema, sample)
@@ -63,10 +71,13 @@ def make_offer(
     rule = TorchPredictor(network, objective).rule(schema, x, y)
     start, plan = network.read(), None
     blobs: dict[str, Buffer] = {(start_name := digest(start.data.cast("B")).hex()): start.data.cast("B")}
+    shift, splitting = isinstance(rule, Classes) and schema.kind != "tensor", None
     try:
-        bundle = export_plan(
-            network, objective, x, y, shift=isinstance(rule, Classes) and schema.kind != "tensor"
-        )
+        if job.method in SPLIT_METHODS:
+            splitter = Splitter(job, schema, network, objective, x, y, shift)
+            splitting, job, bundle = splitter.splitting(joined), splitter.job, bytes(splitter.plans)
+        else:
+            bundle = export_plan(network, objective, x, y, shift=shift)
         blobs[plan := digest(bundle).hex()] = bundle
     except UnexportableError as error:
         if job.model == GIVEN or loss is not None:
@@ -93,7 +104,7 @@ def make_offer(
         own_loss=loss is not None,
         delta_given=delta_given,
     )
-    return offer, blobs
+    return offer.model_copy(update={"split": splitting}) if splitting else offer, blobs
 
 
 def unpack(
@@ -115,6 +126,10 @@ def unpack(
         job, course.journal, course.traffic, parameters=offer.trainable, devices=len(course.names)
     )
     summary |= {"job": offer.id, "executor": "plan" if offer.plan else "eager", "isolated": course.isolated}
+    if offer.split:
+        taken = Counter(offer.split.cuts[cut].cut.name for cut in course.cuts.values())
+        summary["split"] = split_facts(job, taken)
+        summary["notices"].append(split_notice(job))
     if (budget := briefing.budget) and job.delta:
         # Each device's own ledger holds it to the plan, and the cloud cannot know how much less it spent.
         summary["privacy"] = budget.statement(accounting.epsilon(budget.plan, job.delta), None)

@@ -15,6 +15,7 @@ from tierfed.data.identity import identities
 from tierfed.data.load import Loaded, load
 from tierfed.data.schema import Schema
 from tierfed.data.sources import Source, kind_of, path_of
+from tierfed.data.windows import packed, unpacked
 from tierfed.learn.plans import pipe
 from tierfed.learn.plans.sandbox import child
 
@@ -31,7 +32,7 @@ def load_apart(
     reply, arrays = _ask("load", source, options, private=private, schema=schema and schema.model_dump_json())
     shards: dict[str, Any] = dict.fromkeys(_ROLES)
     for role in arrays.keys() & _ROLES:
-        shards[role] = Shards(arrays["x"], arrays["y"], arrays[role], arrays[f"{role} offsets"])
+        shards[role] = Shards(unpacked(arrays), arrays["y"], arrays[role], arrays[f"{role} offsets"])
     fleet = Fleet(reply["names"], **shards, test=None)
     return Loaded(
         Schema.model_validate_json(reply["schema"]), fleet, reply["notices"], reply["fingerprints"].copy
@@ -74,7 +75,7 @@ def _answer(do: str, path: str, options: str, private: bool = False, schema: str
         [path], chosen, private=private, schema=Schema.model_validate_json(schema) if schema else None
     )
     fleet = loaded.fleet
-    arrays: dict[str, Any] = {"x": fleet.train.x, "y": fleet.train.y}
+    arrays: dict[str, Any] = packed(fleet.train.x) | {"y": fleet.train.y}
     for role in _ROLES:
         if (shards := getattr(fleet, role)) is not None:
             arrays |= {role: shards.rows, f"{role} offsets": shards.offsets}

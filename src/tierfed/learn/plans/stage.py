@@ -74,6 +74,18 @@ class PlanStage(PlanPredictor):
         outputs: Floats = self._ask("predict", expected, **self._plan.inputs(rows))["outputs"]
         return outputs
 
+    def infer_singly(self, rows: Array) -> Floats:
+        """The same under privacy. A plan could mix rows, or fail on one in order to tell something of it."""
+        found = np.full((len(rows), *self._plan.manifest.y.shape), np.nan, self._kind)
+        for place in range(len(rows)):
+            try:
+                found[place] = self.infer(rows[place : place + 1])[0]
+            except PlanLost:
+                raise
+            except PlanError:
+                continue
+        return found
+
     def state(self) -> dict[str, Array]:
         """What another machine needs in order to go on with this turn."""
         layout = {"weights": [self._kind, [self._plan.size]]}

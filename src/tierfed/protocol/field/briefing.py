@@ -11,9 +11,11 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from tierfed.core import combinations
+from tierfed.core.anomalies import FALSE_ALARMS, Anomalies
 from tierfed.core.arrays import Floats, Ids
 from tierfed.core.job import Job, job_from
-from tierfed.core.metrics import Classes, Numbers
+from tierfed.core.marking import Rule
+from tierfed.core.metrics import Numbers
 from tierfed.data.fleet import Fleet, Shards
 from tierfed.data.load import Loaded
 from tierfed.data.schema import Schema
@@ -21,6 +23,7 @@ from tierfed.privacy.accounting import Charge
 from tierfed.privacy.budget import Budget, Question
 from tierfed.privacy.wire import require
 from tierfed.protocol.agreement import Agreement, Terms
+from tierfed.protocol.field.contest import contested
 from tierfed.protocol.field.messages import Ask, Brief, Offer
 
 Tally = Callable[[Ids], Floats]
@@ -90,10 +93,16 @@ class Briefing:
     def agreement(self) -> Agreement:
         require(self.brief.counts and self.brief.devices, "The census has not been taken.")
         whole = self._first_budget.whole if self._first_budget else None
-        terms = Terms(self.offer.own_loss, self.empty.questions, True, self.offer.delta_given, whole)
-        return Agreement.reach(
-            self.offered, self.schema, terms, np.array(self.brief.counts), self.brief.devices
+        terms = Terms(
+            self.offer.own_loss,
+            self.empty.questions,
+            True,
+            self.offer.delta_given,
+            whole,
+            contested(self.offer),
         )
+        devices = 1 if self.offered.method == "vertical" else self.brief.devices  # Parties share their rows.
+        return Agreement.reach(self.offered, self.schema, terms, np.array(self.brief.counts), devices)
 
     @property
     def job(self) -> Job:
@@ -114,10 +123,12 @@ class Briefing:
         require(ask.kind != "check", "A private job scores its model only once.")
         if ask.kind != "round":
             return budget.question(Question[ask.kind.upper()])
-        require(budget.upload, "The census has not been taken.")
+        require(budget.upload or budget.release, "The census has not been taken.")
         return budget.upload
 
-    def rule(self, threshold: float) -> Classes | Numbers | None:
+    def rule(self, threshold: float) -> Rule:
+        if self.schema.task == "anomaly":
+            return Anomalies(threshold, self.job.false_alarms or FALSE_ALARMS)
         rule = self.agreement.with_rare_class(self.offer.kind_of_rule)
         if isinstance(rule, Numbers):
             return Numbers.of(self.schema.unscale_target)

@@ -1,6 +1,6 @@
 """The cloud's side of a job: which sum to ask for next, and what to make of each.
 
-    enrol -> scaling... -> census -> (round -> check?)... -> threshold? -> scores -> done
+    enrol -> scaling... -> census -> (round -> check?)... -> comparison? -> threshold? -> scores -> done
 
 `Course` is everything to remember but the arrays, and is stored after every change.
 """
@@ -12,23 +12,25 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tierfed.core.anomalies import Anomalies
 from tierfed.core.arrays import Array, Floats
 from tierfed.core.methods import Method
 from tierfed.core.metrics import Classes, Scores
 from tierfed.core.sums import Partial, Traffic, merge
 from tierfed.protocol.agreement import census_tally
 from tierfed.protocol.defence import Defence
-from tierfed.protocol.field import exams
+from tierfed.protocol.field import contest, cuts, exams
 from tierfed.protocol.field.briefing import Briefing, Unanswered
 from tierfed.protocol.field.messages import Brief, Exam, Offer, Result, Seat, Task
 from tierfed.protocol.field.patience import FIRST_PATIENCE, next_patience
 from tierfed.protocol.journal import Facts, Journal
-from tierfed.protocol.questions import groups_for
 from tierfed.protocol.rounds import invite, needed
 from tierfed.protocol.summary import describe
 from tierfed.protocol.tiers import Layout, cloud_step
 
-Phase = Literal["scaling", "census", "round", "check", "threshold", "scores", "done", "failed", "cancelled"]
+Phase = Literal[
+    "scaling", "census", "round", "check", "comparison", "threshold", "scores", "done", "failed", "cancelled"
+]
 ENDED = ("done", "failed", "cancelled")
 _CURVE_POINTS = 10
 _ATTEMPTS = 5
@@ -59,6 +61,8 @@ class Course:
     threshold: float = 0.0
     scores: Scores = field(default_factory=lambda: Scores({}, {}, {}))
     failure: str | None = None
+    verdict: contest.Verdict | None = None
+    cuts: dict[int, int] = field(default_factory=dict)  # Each device's, when it last trained.
 
 
 @dataclass
@@ -80,34 +84,46 @@ class Conductor:
         return describe(job, self.offer.trainable, len(self.course.names))
 
     @property
+    def _parties(self) -> int:
+        """How many a vertical job has. No sum of its means anything without them all."""
+        return sum(bool(cut.party) for cut in self.offer.split.cuts) if self.offer.split else 0
+
+    @property
     def fewest(self) -> int:
         """The devices that the next step needs."""
         job, known = self.briefing.job, self.briefing.brief.devices
-        fewest = 1 if job.protection == "plain" else job.min_group
+        fewest = self._parties or (1 if job.protection == "plain" else job.min_group)
         if self.course.phase in ("scaling", "census"):
             return max(fewest, job.devices or 1)
         if self.course.phase == "round":
             return max(fewest, needed(min(job.devices_per_round or known, known), job.quorum))
         return fewest
 
-    def seats(self, ready: Mapping[int, int], names: Mapping[int, str]) -> tuple[Seat, ...] | str:
-        """Who takes part in the next step, given each ready device's edge; or else what it waits for."""
+    def seats(
+        self,
+        ready: Mapping[int, int],
+        names: Mapping[int, str],
+        wishes: Mapping[int, int | None] | None = None,
+    ) -> tuple[Seat, ...] | str:
+        """Who takes part in the next step, given each ready device's edge and wish for a cut; or what it waits for."""
         course, job = self.course, self.briefing.job
         ready = {d: edge for d, edge in sorted(ready.items()) if names[d] not in course.isolated}
         if len(ready) < self.fewest:
             return f"{self.fewest - len(ready)} more of the {self.fewest} devices that it needs"
 
-        course.names |= {device: names[device] for device in ready}
-        devices = np.array(list(ready))
-        if course.phase == "round":
+        devices, training = np.array(list(ready)), course.phase == "round"
+        if training:
             devices = invite(job.seed, course.journal.rounds, devices, job.devices_per_round)
-        edges = np.array([ready[device] for device in devices.tolist()])
+        invited = {device: ready[device] for device in devices.tolist()}
+        seated = cuts.seating(job, self.offer, invited, wishes or {}, statistics=not training)
+        if isinstance(seated, str):
+            return seated
+        course.names |= {device: names[device] for device in ready}
         slots = {device: slot for slot, device in enumerate(course.names)}
         course.edges |= ready
         return tuple(
-            Seat(device=device, edge=group.edge, slot=slots[device], counted=course.counted.get(device))
-            for group in groups_for(job, devices, edges, statistics=course.phase != "round")
-            for device in group.devices.tolist()
+            Seat(slot=slots[seat["device"]], counted=course.counted.get(seat["device"]), **seat)
+            for seat in seated
         )
 
     def question(self, method: Method | None) -> dict[str, Any]:
@@ -130,6 +146,8 @@ class Conductor:
                 "turns": job.edge_rounds,
                 "model": course.model,
             }
+        if course.phase == "comparison":
+            return fields | {"length": contest.LENGTH, "model": course.kept or course.model}
         asked = self._exams(course.phase)
         model = course.model if course.phase == "check" else course.kept or course.model
         length = exams.answer_length(briefing, asked)
@@ -146,8 +164,9 @@ class Conductor:
             Layout.of(arrays.method, self.offer.trainable, self.offer.size),
         )
         counted, total = sum(len(part.devices) for part in parts), None
-        if counted >= needed(len(slots), job.quorum):
+        if counted >= max(needed(len(slots), job.quorum), self._parties):
             total = self._defended(parts, layout, arrays, facts) if job.robust != "none" else merge(parts)
+        course.cuts |= {seat.device: seat.cut for seat in task.seats if seat.cut is not None}
         if total is None:
             facts.too_few(counted, len(slots))
         else:
@@ -164,7 +183,7 @@ class Conductor:
     def close_question(self, sums: list[Partial]) -> None:
         course, task = self.course, self.course.task
         assert task
-        total = merge(sums) if sums else None
+        total = merge(sums) if sums and sum(len(part.devices) for part in sums) >= self._parties else None
         if total is None and course.phase in ("scaling", "census"):
             course.attempts += 1
             if course.attempts >= _ATTEMPTS:
@@ -178,7 +197,13 @@ class Conductor:
             self._learn(scaling=(*self.briefing.brief.scaling, answer))
         elif total and course.phase == "census":
             self._learn(counts=tuple(total.total.tolist()), devices=len(total.devices))
-            course.phase = "round"
+            course.phase = "cancelled" if contest.nothing_new(self.briefing) else "round"
+        elif course.phase == "comparison":
+            course.verdict = contest.Verdict.read(self.briefing, total.total if total else None, noise)
+            course.phase = self._after_check() if course.verdict.accepted else "done"
+            if self.offer.contest and not course.verdict.accepted:
+                course.kept, course.threshold = self.offer.start, self.offer.contest.threshold
+                course.journal.note(f"Kept the model in use: {course.verdict}.")
         else:
             if total:
                 self._read_exams(task, total.total, noise)
@@ -223,7 +248,7 @@ class Conductor:
     def _exams(self, phase: Phase) -> tuple[Exam, ...]:
         job = self.briefing.job
         if phase == "threshold":
-            return (Exam(rows="train", scores="detailed"),)
+            return (exams.for_threshold(self.briefing),)
         if phase == "scores":
             return (Exam(rows="holdout", scores="detailed"),)
         if job.unit:
@@ -236,8 +261,12 @@ class Conductor:
     def _after_check(self) -> Phase:
         if not self.course.journal.over(self.briefing.job):
             return "round"
+        if contest.contested(self.offer) and self.course.verdict is None:
+            return "comparison"
         return (
-            "threshold" if self.briefing.agreement.tunes_threshold and self.offer.classes == 2 else "scores"
+            "threshold"
+            if self.briefing.agreement.tunes_threshold and self.offer.classes in (0, 2)
+            else "scores"
         )
 
     def _read_exams(self, task: Task, total: Floats, noise: float) -> None:
@@ -245,7 +274,7 @@ class Conductor:
         for exam, marking, tally in exams.tallies(self.briefing, task.ask.exams, course.threshold, total):
             deviation = noise * marking.sensitivity(self.offer.label_shape)
             if course.phase == "threshold":
-                assert isinstance(marking.rule, Classes)
+                assert isinstance(marking.rule, Classes | Anomalies)
                 course.threshold = marking.rule.best_threshold(tally[:-2], deviation)
                 continue
             scores = marking.read(tally, deviation)

@@ -4,6 +4,7 @@ A device uploads only the layers that it holds. So a group has one cut, and a cu
 for a group or to none: a sum in which some layer came from one device alone would show that device's update.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -45,6 +46,35 @@ def groups_by_cut(
         for group in groups_for(
             job, np.array(devices), np.array([edges[d] for d in devices]), statistics=statistics
         )
+    ]
+
+
+def seating(
+    job: Job, offer: Offer, edges: Mapping[int, int], wishes: Mapping[int, int | None], *, statistics: bool
+) -> list[dict[str, int]] | str:
+    """The fields of a `Seat` for each device in `edges`, or else what the step waits for."""
+    cuts: dict[int, int] = {}
+    if splitting := offer.split:
+        cuts = {device: min(wishes.get(device) or 0, len(splitting.cuts) - 1) for device in edges}
+        if job.method == "vertical":
+            holders = Counter(cuts.values())
+            for place, party in enumerate(division.party for division in splitting.cuts):
+                if party and holders[place] != 1:
+                    return f"one device with the column {party.name!r}, where there are {holders[place]}"
+            edges = dict.fromkeys(edges, min(edges.values()))
+        elif job.unit:  # Only noised activations may leave, so a device scores with the whole model.
+            cuts = dict.fromkeys(cuts, int(statistics))
+        else:
+            cuts = granted(cuts, 1 if job.protection == "plain" else job.min_group)
+    hosts = {
+        device: group.edge
+        for group in groups_by_cut(job, edges, cuts, statistics=statistics)
+        for device in group.devices.tolist()
+    }
+    relays = Counter(hosts.values() if job.method == "split" and not statistics else ())
+    return [
+        {"device": device, "edge": edge, "relay": relays[edge] or 1} | ({"cut": cuts[device]} if cuts else {})
+        for device, edge in hosts.items()
     ]
 
 

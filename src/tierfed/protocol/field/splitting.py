@@ -29,18 +29,32 @@ class Piece(_Frozen):
         return length(self.spans)
 
 
+class Party(_Frozen):
+    """What one device brings to a vertical job."""
+
+    name: str  # Of one of its columns.
+    features: tuple[_Count, ...]  # Places among the schema's columns.
+    inputs: tuple[_Count, ...]  # Places in a row as the model takes it.
+    labels: bool
+
+
 class Division(_Frozen):
     """One way to share the model. With no `back`, the device has all of it."""
 
     cut: Cut
-    front: Piece
+    front: Piece | None  # None for a party that has only the labels.
     back: Piece | None = None
     head: Piece | None = None  # The last layers, where they return to the device.
+    party: Party | None = None
+
+    @property
+    def sends_labels(self) -> bool:
+        return self.party.labels if self.party else self.head is None
 
     @property
     def spans(self) -> Spans:
         """The device's weights."""
-        return self.front.spans + (self.head.spans if self.head else ())
+        return tuple(span for piece in (self.front, self.head) if piece for span in piece.spans)
 
     @property
     def size(self) -> int:
@@ -48,7 +62,9 @@ class Division(_Frozen):
 
 
 class Splitting(_Frozen):
-    cuts: Annotated[tuple[Division, ...], Field(min_length=1, max_length=64)]  # The shallowest first.
+    cuts: Annotated[
+        tuple[Division, ...], Field(min_length=1, max_length=128)
+    ]  # By depth, or one for each party.
     uncut: Cut
 
 

@@ -1,7 +1,6 @@
 """Plans for the parts of a cut model."""
 
 import copy
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -38,33 +37,30 @@ def _penalised(front: Network, weight: float) -> Network:
     return network
 
 
-def export_parts(
-    parts: list[Part],
-    predicting: list[Part],
+def export_part(
+    part: Part,
+    at_rest: Part,
     objective: Objective,
     x: Array,
     y: Array,
     *,
     shift: bool,
     decorrelation: float = 0.0,
-) -> Iterator[bytes]:
-    """A plan for each of a model's parts, from the first to the last. `predicting` are the same parts, traced for that."""
-    random = np.random.default_rng(0)
-
-    def made_up(width: int) -> Array:
-        return random.standard_normal((len(x), width), np.float32)
-
-    for part, at_rest in zip(parts, predicting, strict=True):
-        if part.gives != at_rest.gives or not np.array_equal(part.places, at_rest.places):
-            raise UnexportableError("its parts use other layers to predict than to train")
-        penalised = decorrelation and part.takes is None and part.network.trainable
-        yield export_plan(
-            _penalised(part.network, decorrelation) if penalised else part.network,
-            objective if part.gives is None else ONWARD,
-            x if part.takes is None else made_up(part.takes),
-            y if part.gives is None else made_up(part.gives),
-            shift=shift and part.gives is None,
-            inward=part.takes is not None,
-            first_mask=part.first_dropout,
-            predicting=at_rest.network,
-        )
+) -> bytes:
+    """`at_rest` is the same part, traced out of training. `x` and `y` are example rows of the whole model."""
+    if part.gives != at_rest.gives or not np.array_equal(part.places, at_rest.places):
+        raise UnexportableError("its parts use other layers to predict than to train")
+    random, penalised = (
+        np.random.default_rng(0),
+        decorrelation and part.takes is None and part.network.trainable,
+    )
+    return export_plan(
+        _penalised(part.network, decorrelation) if penalised else part.network,
+        objective if part.gives is None else ONWARD,
+        x if part.takes is None else random.standard_normal((len(x), part.takes), np.float32),
+        y if part.gives is None else random.standard_normal((len(x), part.gives), np.float32),
+        shift=shift and part.gives is None,
+        inward=part.takes is not None,
+        first_mask=part.first_dropout,
+        predicting=at_rest.network,
+    )

@@ -1,0 +1,1 @@
+"""Split learning over a network: a device runs the first layers, and its edge the rest."""
