@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tierfed.api.audit import audit
     from tierfed.api.budget import budget
+    from tierfed.api.collecting import collect, label
     from tierfed.api.federation import Federation, device
     from tierfed.api.inspection import inspect
     from tierfed.api.model import Model, evaluate, export, load, predict
     from tierfed.api.training import Result, train
+    from tierfed.api.watching import track
     from tierfed.core.errors import InputError, TierfedError
     from tierfed.core.job import Job
     from tierfed.core.methods import Method, Outcome
@@ -28,22 +30,27 @@ __all__ = [
     "TierfedError",
     "audit",
     "budget",
+    "collect",
     "device",
     "evaluate",
     "export",
     "inspect",
+    "label",
     "load",
     "predict",
+    "track",
     "train",
 ]
 
 _HOMES = {
     "api.audit": ("audit",),
     "api.budget": ("budget",),
+    "api.collecting": ("collect", "label"),
     "api.federation": ("Federation", "device"),
     "api.inspection": ("inspect",),
     "api.model": ("Model", "evaluate", "export", "load", "predict"),
     "api.training": ("Result", "train"),
+    "api.watching": ("track",),
     "core.errors": ("InputError", "TierfedError"),
     "core.job": ("Job",),
     "core.methods": ("Method", "Outcome"),

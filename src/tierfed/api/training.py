@@ -13,6 +13,8 @@ from tierfed.core.errors import InputError
 from tierfed.core.events import Listener
 from tierfed.core.job import GIVEN, Job, read_job, validated
 from tierfed.core.runs import RunFolder
+from tierfed.core.watch_options import WATCHING
+from tierfed.report.live.watch import watched
 from tierfed.report.progress import log_notices
 
 if TYPE_CHECKING:
@@ -107,6 +109,7 @@ def train(
         raise InputError("A job for the field goes to its federation: tierfed submit. Or give engine local.")
     given["loss"] = loss
     folder = None if (out := resume or job.out) is None else RunFolder(out)
+    asked = job
     if resume and folder:
         job = _resumed(folder.job(), job)
     combinations.check(job)
@@ -121,11 +124,14 @@ def train(
             raise InputError(
                 f"{again}There is no data. Name a file or folder for each device, or one to split."
             )
-        return _train(job, job.data if data is None else data, given, folder, on_event)
+        watch = stack.enter_context(watched(asked, folder, on_event))
+        result = _train(job, job.data if data is None else data, given, folder, watch.listen)
+        watch.finish(result.summary)
+        return result
 
 
 def _resumed(stored: Job, asked: Job) -> Job:
-    for name in asked.model_fields_set - {"out", "trust"}:
+    for name in asked.model_fields_set - {"out", "trust", *WATCHING}:
         wanted, was = getattr(asked, name), getattr(stored, name)
         if wanted != was and wanted not in ("auto", ()):
             raise InputError(
@@ -152,7 +158,8 @@ def _train(job: Job, data: Any, given: dict[str, Any], folder: RunFolder | None,
     else:
         from tierfed.simulate.training import train as run
     test = given.pop("test", job.test)
-    inputs = Given(as_sources(data), None if test is None else as_source(test), **given)
+    sources = as_sources(data, unlabelled=job.task == "anomaly")
+    inputs = Given(sources, None if test is None else as_source(test), **given)
     return keep(run(job, inputs, folder, listen), folder, inputs.loss)
 
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import click
 
-from tierfed.cli import collect, federation, jobs, place
+from tierfed.cli import collect, federation, jobs, place, watching
 from tierfed.cli.audit import audit
 from tierfed.cli.flags import flags_of
+from tierfed.cli.inspection import inspect
 from tierfed.cli.output import JSON, MODEL, fresh_folder, reporting
-from tierfed.core.data_options import DataOptions, ReadOptions
+from tierfed.core.data_options import ReadOptions
 from tierfed.core.errors import InputError, TierfedError
 from tierfed.core.job import Job
 from tierfed.report.wording import printable
@@ -45,20 +46,6 @@ def demo(out: str | None, as_json: bool) -> None:
         show(summaries, terminal.comparison)
 
 
-@flags_of(DataOptions, without=("holdout", "validation", "devices", "partition", "seed"))
-@cli.command()
-@click.argument("data", nargs=-1, required=True)
-@click.option("--schema", metavar="FILE", help="Also write the draft schema, to edit and give to submit.")
-@JSON
-def inspect(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Show how data is read, and what is left out and why."""
-    from tierfed.api.inspection import inspect as describe
-    from tierfed.report import terminal
-
-    with reporting(as_json) as show:
-        show(describe(data, **options), terminal.inspection)
-
-
 @flags_of(Job, without=("data",))
 @cli.command()
 @click.argument("data", nargs=-1, metavar="DATA... | JOB.toml")
@@ -80,17 +67,21 @@ def train(data: tuple[str, ...], resume: str | None, as_json: bool, **options: A
                 data or None, resume=resume, on_event=listen, default_out=fresh_folder("run"), **options
             )
         show(result.summary, terminal.summary)
+    watching.linger()
 
 
 @flags_of(ReadOptions)
 @cli.command()
 @click.argument("run")
-@click.argument("data")
+@click.argument("data", nargs=-1, required=True)
 @MODEL
 @_DEVICE
 @JSON
-def evaluate(run: str, data: str, as_json: bool, **options: Any) -> None:
-    """Score a run's model on labelled data."""
+def evaluate(run: str, data: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Score a run's model on labelled data.
+
+    Several DATA are a vertical run's parties, joined by id.
+    """
     from tierfed.api.model import evaluate as score
     from tierfed.report import terminal
 
@@ -101,14 +92,17 @@ def evaluate(run: str, data: str, as_json: bool, **options: Any) -> None:
 @flags_of(ReadOptions)
 @cli.command()
 @click.argument("run")
-@click.argument("data")
+@click.argument("data", nargs=-1, required=True)
 @click.option("--out", metavar="FILE", help="The CSV file to write, in place of standard output.")
 @MODEL
 @_DEVICE
 def predict(
-    run: str, data: str, out: str | None, model: str | None, device: str | None, **options: Any
+    run: str, data: tuple[str, ...], out: str | None, model: str | None, device: str | None, **options: Any
 ) -> None:
-    """Write a CSV with a prediction for each row of data."""
+    """Write a CSV with a prediction for each row of data.
+
+    Several DATA are a vertical run's parties, joined by id.
+    """
     from tierfed.api.model import load
 
     stdout = sys.stdout
@@ -148,7 +142,11 @@ def budget(data: str, as_json: bool, **options: Any) -> None:
         show(look_up(data, **options), terminal.budget)
 
 
-for command in (audit, *federation.COMMANDS, *jobs.COMMANDS, *collect.COMMANDS, *place.COMMANDS):
+for command in (
+    audit,
+    inspect,
+    *(c for part in (federation, jobs, collect, place, watching) for c in part.COMMANDS),
+):
     cli.add_command(command)
 
 

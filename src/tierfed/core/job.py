@@ -15,7 +15,7 @@ from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, fi
 from tierfed.core.data_options import DataOptions, Names, Options
 from tierfed.core.errors import InputError, nearest
 from tierfed.core.split_options import SPLIT_METHODS, SplitOptions
-from tierfed.core.watch_options import WatchOptions
+from tierfed.core.watch_options import WATCHING, Location, WatchOptions
 
 MODELS = ("auto", "linear", "mlp", "cnn", "cnn1d")
 METHODS = (
@@ -35,11 +35,6 @@ SIMULATED = ("drop_rate", "slow_share", "liar_share", "churn")
 GIVEN = "python:given"  # The `model` of a job whose module or factory was handed to `tierfed.train`.
 
 
-def _text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-Location = Annotated[str, BeforeValidator(_text)]
 Locations = Annotated[
     tuple[Location, ...], BeforeValidator(lambda v: [v] if isinstance(v, str | os.PathLike) else v)
 ]
@@ -109,6 +104,9 @@ class Job(WatchOptions, SplitOptions, DataOptions):
     deadline: float | None = _option(
         None, "Seconds that an edge waits for updates; simulated ones in one process.", gt=0
     )
+    interval: float | None = _option(
+        None, "Over a network: seconds from the start of one round to that of the next.", gt=0, le=366 * 86400
+    )
     quorum: float = _option(
         0, "The share of invited devices that a turn needs in order to count.", ge=0, le=1
     )
@@ -152,7 +150,8 @@ class Job(WatchOptions, SplitOptions, DataOptions):
         """The aggregation in force."""
         if self.aggregation != "auto":
             return self.aggregation
-        return "masked" if self.networked else "plain"
+        # Those two add no updates, so there is no sum to hide.
+        return "masked" if self.networked and self.method not in ("split", "vertical") else "plain"
 
     @property
     def unit(self) -> Literal["record", "device"] | None:
@@ -169,12 +168,18 @@ class Job(WatchOptions, SplitOptions, DataOptions):
         def anchor(path: str) -> str:
             return str((folder / Path(path).expanduser()).resolve())
 
-        paths = {k: anchor(v) for k in ("test", "out", "init_from") if (v := getattr(self, k)) is not None}
+        paths = {
+            k: anchor(v)
+            for k in ("test", "out", "init_from", "tensorboard")
+            if (v := getattr(self, k)) is not None
+        }
         return self.model_copy(update=paths | {"data": tuple(map(anchor, self.data))})
 
     def to_toml(self) -> str:
         # `out` is left out so that a run can be moved, and its job file run again.
-        return tomli_w.dumps({"format": FORMAT} | self.model_dump(exclude_none=True, exclude={"out"}))
+        return tomli_w.dumps(
+            {"format": FORMAT} | self.model_dump(exclude_none=True, exclude={"out", *WATCHING})
+        )
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -109,14 +109,20 @@ def as_source(data: Any, allowance: int = _KEPT_BYTES) -> Any:
     raise InputError(f"A device's data must be {_KINDS}, not {type(data).__name__}.")
 
 
+def _with_labels(data: Any) -> Any:
+    return (data, np.zeros(len(data), np.int64)) if _is_values(data) else data
+
+
 def as_unlabelled_source(data: Any) -> Any:
     """As `as_source`, but a tensor or array of inputs alone will do."""
-    return as_source((data, np.zeros(len(data), np.int64)) if _is_values(data) else data)
+    return as_source(_with_labels(data))
 
 
-def as_sources(data: Any) -> list[Any]:
-    """A list of devices' data, from such a list or from a single device's."""
+def as_sources(data: Any, *, unlabelled: bool = False) -> list[Any]:
+    """A list of devices' data, from such a list or from a single device's. If `unlabelled`, inputs will do."""
     data = list(data) if isinstance(data, Iterator) else data
+    if unlabelled and not isinstance(data, tuple):  # A tuple is still one device's pair.
+        data = [_with_labels(entry) for entry in (data if isinstance(data, list) else [data])]
     listed = isinstance(data, tuple | list) and not (len(data) and _is_values(data[0]))
     entries = list(data) if listed else [data]
     sources = [as_source(entry, _KEPT_BYTES // len(entries)) for entry in entries]

@@ -1,6 +1,7 @@
 """Where devices go: rough positions, k-means clusters, the order of edges to try, and whose turn it is."""
 
 import math
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Literal, TypeAlias
@@ -28,14 +29,18 @@ def rough(position: str | Sequence[float]) -> tuple[float, float]:
 
 
 def https(address: str) -> str:
-    """`address` as https://HOST:PORT."""
+    """`address` as https://HOST:PORT, or as web+https://HOST:PORT/PREFIX where a platform ends TLS."""
     try:
         url = urlsplit(address if "://" in address else f"https://{address}")
         host, port = url.hostname or "", 443 if url.port is None else url.port
         plain = host.isascii() and all(c.isalnum() or c in ".-_:" for c in host)
-        bare = not (url.path.strip("/") or url.query or url.fragment or "@" in url.netloc)
-        if url.scheme == "https" and plain and bare and port and 0 < len(host) <= 253 and host.encode("idna"):
-            return f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+        prefix = url.path.rstrip("/")
+        web = url.scheme == "web+https" and re.fullmatch(r"(/[A-Za-z0-9_-]{1,64}){0,4}", prefix)
+        bare = not (url.query or url.fragment or "@" in url.netloc) and (
+            web or (url.scheme == "https" and not prefix)
+        )
+        if plain and bare and port and 0 < len(host) <= 253 and host.encode("idna"):
+            return f"{url.scheme}://{f'[{host}]' if ':' in host else host}:{port}{prefix}"
     except ValueError:
         pass
     raise InputError(f"{address[:MAX_ADDRESS]!r} is not an address. Write it as https://HOST:PORT.")

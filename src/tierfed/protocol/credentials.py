@@ -159,7 +159,12 @@ class Code:
         role, _, word = (text := text.strip()).partition("1_")
         try:
             data = base64.b32decode(word.upper() + "=" * (-len(word) % 8))
-            code = cls(Role(role), data[3:35], data[35:51], "https://" + data[51:].decode())
+            code = cls(
+                Role(role),
+                data[3:35],
+                data[35:51],
+                "https://" * (b"://" not in data[51:]) + data[51:].decode(),
+            )
             if len(data) > 51 and str(code) == text:
                 return code
         except ValueError:

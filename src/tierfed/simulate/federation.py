@@ -35,6 +35,8 @@ class Federation:
             channel.traffic, self._layout, self._method.broadcast_size, len(devices.weights), int8=int8
         )
         self._own: dict[str, Array] = {"weights": weights}
+        # The last round's devices present, its cohort, and every device's edge.
+        self.last: tuple[Ids, Ids, Ids] | None = None
 
     @property
     def weights(self) -> Floats:
@@ -59,9 +61,11 @@ class Federation:
     def round(self, number: int) -> Facts:
         job, facts = self._job, Facts()
         assert job.edge_rounds
-        cohort = self._pacing.cohort(number, self._world.present(self._channel.eligible, number))
+        present = self._world.present(self._channel.eligible, number)
+        cohort = self._pacing.cohort(number, present)
         cohort = self._defence.admitted(cohort) if self._defence else cohort
         edge_of = self._world.edges(self._channel.edge_of, number)
+        self.last = present, cohort, edge_of
 
         edges: dict[int, EdgeRound] = {}
         for turn in range(number * job.edge_rounds, (number + 1) * job.edge_rounds):

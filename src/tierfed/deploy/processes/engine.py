@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tierfed.core import runs
 from tierfed.core.errors import InputError, TierfedError
-from tierfed.core.events import Listener, Notice
+from tierfed.core.events import Listener, Notice, Serving
 from tierfed.core.job import Job
 from tierfed.deploy.device.holdings import DealtShard
 from tierfed.deploy.jobs.operating import Jobs
@@ -18,6 +18,7 @@ from tierfed.deploy.members.founding import init
 from tierfed.deploy.members.operator import Operator
 from tierfed.deploy.net.errors import Unavailable
 from tierfed.deploy.processes.troupe import Troupe
+from tierfed.deploy.split.party import deal
 from tierfed.deploy.trust.files import read_json, write_json
 from tierfed.learn.finished import Finished
 from tierfed.privacy.budget import Budget
@@ -84,6 +85,7 @@ def train(job: Job, given: Given, folder: runs.RunFolder | None, listen: Listene
         troupe.start("cloud", role="cloud", home=str(home))
         troupe.await_ready("cloud")
         operator = stack.enter_context(Operator(home))
+        listen(Serving(home))
         cast = (
             _Cast(stored["edges"], stored["devices"], digests, salt)
             if stored
@@ -109,8 +111,11 @@ def _cast(
         operator.invite(edge=True, name=f"edge {n + 1}")[0] for n in range(job.edges if job.edges > 1 else 0)
     ]
     devices: list[tuple[str, str, int]] = []
-    for number, name in enumerate(fleet.names):
-        if job.unit or fleet.train.sizes[number]:
+    for number, name in enumerate((inputs.joined or fleet).names):
+        if inputs.joined:
+            deal(inputs.joined, number, home / f"device-{number}.rows")
+            devices.append((name, operator.invite(name=name)[0], 0))
+        elif job.unit or fleet.train.sizes[number]:
             DealtShard(home / f"device-{len(devices)}.rows").write(
                 fleet, number, known[number if len(known) > 1 else 0]
             )
@@ -141,12 +146,15 @@ def _see_through(
     holdout = (
         0.2 if inputs.loaded.fleet.holdout else 0.0
     )  # Devices are dealt their rows, so only zero or not matters.
-    job = inputs.job.model_copy(update={"devices": len(cast.devices), "holdout": holdout, "partition": "iid"})
+    devices = None if inputs.joined else len(cast.devices)
+    job = inputs.job.model_copy(update={"devices": devices, "holdout": holdout, "partition": "iid"})
     parts = inputs.loaded.schema, inputs.architecture, inputs.network, given.loss, inputs.loaded
     while True:
         try:
             if not jobs.all():
-                jobs.submit(*make_offer(job, *parts, delta_given=asked.delta is not None))
+                jobs.submit(
+                    *make_offer(job, *parts, delta_given=asked.delta is not None, joined=inputs.joined)
+                )
             jobs.follow(id := jobs.named(None), listen, watch)
             return id
         except Unavailable:

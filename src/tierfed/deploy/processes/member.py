@@ -24,7 +24,9 @@ def play(
         from tierfed.deploy.device.running import run_device
 
         # These devices hold the user's own data, and run the user's own job.
-        policy = Policy(allow=("plain", "paillier"), imports=code_names, step_seconds=3600)
+        policy = Policy(
+            allow=("plain", "paillier", "activations", "labels"), imports=code_names, step_seconds=3600
+        )
         shard = DealtShard(Path(home).with_suffix(".rows"))
         run_device(
             home, code, shard, policy, lambda text: print(text, file=sys.stderr, flush=True), edge=edge
