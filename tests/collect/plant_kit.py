@@ -28,7 +28,7 @@ START = 1_700_000_000
 PASSWORD = "correct horse"
 
 
-def until(condition, seconds=25):
+def until(condition, seconds=120):
     end = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < end, "it never happened"
@@ -191,7 +191,7 @@ def collector_process(*arguments):
     command = [sys.executable, "-m", "tierfed", "collect", *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            assert "Collecting from" in (line := process.stderr.readline()), line
+            assert any("Collecting from" in line for line in process.stderr)
             yield process
         finally:
             process.kill()

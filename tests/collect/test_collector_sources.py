@@ -164,7 +164,7 @@ def test_kills_of_the_collector_lose_and_double_nothing(broker, store):
                 timed = json.dumps({"time": START + number, "value": number})
                 client.publish("kill/timed", timed, qos=1)
                 client.publish("kill/bare", str(number), qos=1)
-            until(lambda: counts(store).get("stored", 0) > 2 * sent - 2500)  # noqa: B023
+            until(lambda: counts(store).get("stored", 0) > 2 * sent - 2500)
     with collector_process(*arguments) as process:
         publish(client, "kill/end", "1")
         until(lambda: values(store, "end"))

@@ -3,9 +3,9 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import lru_cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -26,6 +26,12 @@ from tierfed.data.tables.table import Table
 Sensors: TypeAlias = dict[str, tuple[list[int], list[Value]]]  # By their names' keys, sorted by time.
 
 
+class Input(NamedTuple):
+    time: int
+    row: Floats
+    missing: list[str]
+
+
 class Recent:
     def __init__(self, ahead: int) -> None:
         """A reading more than `ahead` of this clock is passed over, or it would stop its machine's time."""
@@ -33,8 +39,10 @@ class Recent:
         self._newest: dict[str, int] = {}
         self._ahead, self._channels = ahead, 0
 
-    def add(self, readings: Iterable[Reading], *, history: bool = False) -> dict[str, list[int]]:
-        """For each machine, the times at which there is news. A delayed reading is news at the newest time."""
+    def add(
+        self, readings: Iterable[Reading], wanted: Container[str] = (), *, history: bool = False
+    ) -> dict[str, list[int]]:
+        """For each machine heard from, the times of news from `wanted` sensors. Delayed news has the newest time."""
         news: defaultdict[str, dict[int, None]] = defaultdict(dict)
         soon = now() + self._ahead
         for machine, name, time, value in readings:
@@ -51,7 +59,7 @@ class Recent:
             times.insert(at, time)
             values.insert(at, value)
             self._newest[machine] = newest = max(time, self._newest.get(machine, 0))
-            news[machine][newest] = None
+            news[machine] |= {newest: None} if key in wanted else {}
         return {machine: list(times) for machine, times in news.items()}
 
     def forget(self, machine: str, reach: int) -> None:
@@ -71,7 +79,7 @@ class Inputs:
         self.reach = layout.step + (
             round(1.25 * schema.signal.seconds * SECOND) + layout.step if schema.signal else 0
         )
-        self._numeric = {
+        self.sensors = {
             key.removesuffix(f" {kind}") for key in self._keys for kind in ("", *layout.summaries)
         }
         self._worded = {
@@ -79,52 +87,49 @@ class Inputs:
         }
         notation = Notation.start(ReadOptions(decimal="point"), schema)
         self._table = Table("a reading", [], pl.DataFrame(), lambda _: iter(()), notation, [])
+        self._sentinels = notation.sentinels
         self._code = lru_cache(maxsize=2**14)(self._encoded)
 
-    def at(self, machine: str, sensors: Sensors, times: Sequence[int]) -> tuple[list[int], Floats]:
-        """Those of `times` that have an input, and the encoded row of each."""
+    def at(self, machine: str, sensors: Sensors, times: Sequence[int]) -> list[Input]:
+        """An input for each of `times` that has one."""
         if self._schema.signal is None:
-            rows = self._rows(machine, sensors, np.array(times) + 1)
-            known = ~np.isnan(rows).all(axis=1)
-            return np.array(times)[known].tolist(), rows[known]
-        found = {
-            time: window for time in times if (window := self._window(machine, sensors, time)) is not None
-        }
-        return list(found), np.concatenate([*found.values()]) if found else np.zeros(0)
+            rows, gaps = self._rows(machine, sensors, np.array(times) + 1)
+            return list(map(Input, times, rows, map(self._named, gaps)))
+        return [found for time in times if (found := self._window(machine, sensors, time))]
 
-    def reads(self, sensors: Sensors) -> bool:
-        return not self._numeric.isdisjoint(sensors)
-
-    def missing(self, row: Floats) -> list[str]:
-        gaps = np.isnan(row if row.ndim == 1 else row[:, -1])
+    def _named(self, gaps: Array) -> list[str]:
         return [self._schema.columns[place].name for place in np.flatnonzero(gaps)]
 
-    def _window(self, machine: str, sensors: Sensors, time: int) -> Floats | None:
+    def _window(self, machine: str, sensors: Sensors, time: int) -> Input | None:
         step = self._layout.step
         if self._layout.every:
             ends = time + 1 - step * np.arange(self.reach // step)[::-1]
         else:
             every = np.unique(np.concatenate([np.array(times, np.int64) for times, _ in sensors.values()]))
             ends = every[every <= time] + 1
-        return latest(self._schema, (ends - time) / SECOND, self._rows(machine, sensors, ends))
+        rows, gaps = self._rows(machine, sensors, ends)
+        window = latest(self._schema, (ends - time) / SECOND, rows)
+        return None if window is None else Input(time, window[0], self._named(gaps[-1]))
 
-    def _rows(self, machine: str, sensors: Sensors, ends: Ids) -> Floats:
+    def _rows(self, machine: str, sensors: Sensors, ends: Ids) -> tuple[Floats, Array]:
+        """Encoded rows, and which of their cells are missing."""
         layout, found = self._layout, dict[str, Array]()
-        for key in self._numeric & sensors.keys():
+        for key in self.sensors & sensors.keys():
             for text in (False, True) if key in self._worded else (False,):
                 own = cells(key, *typed(*sensors[key], text=text), ends, layout)
                 found |= {key_of(name): column for name, column in own.items()}
         found |= {TIME: (ends - layout.step) / SECOND, MACHINE: np.full(len(ends), machine, object)}
         rows = np.empty((len(ends), len(self._keys)))
+        gaps = np.zeros(rows.shape, bool)
         for place, (key, column) in enumerate(zip(self._keys, self._schema.columns, strict=True)):
-            values = found.get(key, np.full(len(ends), np.nan))
+            values = found[key] if key in found else np.full(len(ends), np.nan)
             if values.dtype == object or column.type == "category":
-                rows[:, place] = [
-                    self._code(column, value if value == value else None) for value in values.tolist()
-                ]
+                given = [value if value == value else None for value in values.tolist()]
+                rows[:, place] = [self._code(column, value) for value in given]
+                gaps[:, place] = [value is None for value in given]
             else:
-                rows[:, place] = blanked(values, self._table.notation.sentinels)
-        return rows
+                rows[:, place] = blanked(values, self._sentinels) if self._sentinels else values
+        return rows, gaps | np.isnan(rows)
 
     def _encoded(self, column: Column, value: Value | None) -> float:
         try:

@@ -1,6 +1,7 @@
 """Scores each new reading with the model that a device has kept. It needs neither PyTorch nor the edge."""
 
 import contextlib
+import math
 import queue
 import threading
 import time
@@ -24,7 +25,8 @@ from tierfed.learn.decisions import predictions
 from tierfed.learn.plans.plan import Limits, Plan
 from tierfed.learn.plans.predictor import PlanPredictor
 
-_LOOK_EVERY = 0.5
+_LOOK_EVERY, _RETRY = 0.5, 60.0
+_MOST_WARNINGS = 20
 _MOST_WAITING = 1_000  # Deliveries. Past that, scoring has stalled, and must not take the collector's memory.
 # When readings come faster than they can be scored, the newest are, so that an alarm is never behind.
 _MOST_ROWS, _MOST_WINDOWS = 256, 8
@@ -34,18 +36,19 @@ class _Model:
     def __init__(self, model: kept.Kept, settings: Settings) -> None:
         self._kept, self._settings, schema = model, settings, model.schema
         self.inputs, self._constants = Inputs(schema, settings.layout), schema.preprocessing()
+        self.columns = schema.features
         self.most = _MOST_WINDOWS if schema.signal else _MOST_ROWS
         usual = schema.classes[model.rare :][:1] if len(schema.classes) == 2 else ()
         self._alarming = {fold(name) for name in settings.alarm or usual}
         if unknown := self._alarming - set(map(fold, schema.classes)):
             raise InputError(f"alarm names {listing(unknown)}, and its classes are {listing(schema.classes)}")
+        if schema.classes and (settings.alarm_above, settings.alarm_below) != (None, None):
+            raise InputError("it predicts a class, so give alarm in place of alarm_above and alarm_below")
         with Store(Path(settings.store)) as store:
             self.history = store.recent(self.inputs.reach)
         self.plan = Plan(model.plan, limits=Limits(threads=1))
         self._predictor = PlanPredictor(self.plan).load(model.weights)
-        self._outputs(
-            np.zeros((1, *schema.shape))
-        )  # So that the first reading does not wait for the weights.
+        self._outputs(np.zeros((1, *schema.shape)))  # The first reading need not wait for the weights.
 
     def _outputs(self, rows: Any) -> dict[str, list[Any]]:
         model, labels = self._kept, self.plan.manifest.y
@@ -58,15 +61,15 @@ class _Model:
         return {name: column.tolist() for name, column in columns.items()}
 
     def messages(self, machine: str, sensors: Sensors, times: Sequence[int]) -> list[dict[str, Any]]:
-        times, rows = self.inputs.at(machine, sensors, times)
-        columns = self._outputs(rows) if times else {}
+        inputs = self.inputs.at(machine, sensors, times)
+        columns = self._outputs(np.stack([one.row for one in inputs])) if inputs else {}
         return [
             {"time": as_datetime(time).isoformat(timespec="microseconds")}
             | ({"machine": machine} if machine else {})
             | {name: column[place] for name, column in columns.items()}
-            | ({"missing": missing} if (missing := self.inputs.missing(row)) else {})
+            | ({"missing": missing} if missing else {})
             | {"model": self._kept.name, "version": self._kept.version}
-            for place, (time, row) in enumerate(zip(times, rows, strict=True))
+            for place, (time, _, missing) in enumerate(inputs)
         ]
 
     def calls(self, prediction: str | float) -> bool | None:
@@ -87,39 +90,44 @@ class Predicting:
         self._inbox: queue.Queue[Sequence[Reading]] = queue.Queue(_MOST_WAITING)
         self._model: _Model | None = None
         self._stamp: object = None
+        self._retry = math.inf
         self._told: set[str] = set()
         self.counts = {"predicted": 0, "skipped": 0}
 
     def see(self, readings: Sequence[Reading]) -> None:
-        with contextlib.suppress(queue.Full):
+        try:
             self._inbox.put_nowait(readings)
+        except queue.Full:
+            self.counts["skipped"] += len(readings)
 
     def run(self, stop: threading.Event) -> None:
         """A new model is loaded on the side, while the old one goes on scoring."""
         with self._publisher, ThreadPoolExecutor(1) as side:
-            loading: Future[_Model | None] = side.submit(self._newer)
-            if loading.result() is None and self._stamp is None:
+            loading: Future[_Model | None] | None = side.submit(self._newer)
+            if loading and not loading.result() and self._stamp is None:
                 self._say(f"The device in {self._home} has no model yet. Predictions start once it has.")
-            looked = time.monotonic()
+            due = 0.0
             while not stop.is_set():
-                new = loading.result() if loading.done() else None
-                news = self._recent.add(self._waiting())
-                if new and new is not self._model:
-                    old, self._model = self._model, new
-                    self._recent.add(reversed(new.history), history=True)
-                    new.history = []
-                    if old:
-                        side.submit(old.plan.close)
-                if (
-                    loading.done()
-                    and loading.result() in (None, self._model)
-                    and time.monotonic() > looked + _LOOK_EVERY
-                ):
-                    loading, looked = side.submit(self._newer), time.monotonic()
+                history: list[Reading] = []
+                if loading and loading.done():
+                    if new := loading.result():
+                        side.submit(self._close, self._model)
+                        self._model, history, new.history = new, new.history, []
+                    loading, due = None, time.monotonic() + _LOOK_EVERY
+                elif not loading and time.monotonic() > due:
+                    loading = side.submit(self._newer)
+                # The store may have the waiting readings already, and they must still count as news.
+                news = self._recent.add(self._waiting(), self._model.inputs.sensors if self._model else ())
+                self._recent.add(history, history=True)
                 for machine, times in news.items():
                     self._score(machine, times)
-            for model in filter(None, (self._model, loading.result())):
-                model.plan.close()
+            self._close(self._model)
+            self._close(loading.result() if loading else None)
+
+    @staticmethod
+    def _close(model: _Model | None) -> None:
+        if model:
+            model.plan.close()
 
     def _waiting(self) -> list[Reading]:
         readings: list[Reading] = []
@@ -130,26 +138,29 @@ class Predicting:
         return readings
 
     def _warn(self, text: str) -> None:
-        if text not in self._told and len(self._told) < 100:
+        if text not in self._told and len(self._told) < _MOST_WARNINGS:
             self._told.add(text)
             self._say(f"Warning: {text.rstrip('.')}.")
 
     def _newer(self) -> _Model | None:
         try:
-            file = kept.in_use(self._home, self._settings.standing)
-            if file is None or (stamp := (file, file.stat().st_ino, file.stat().st_mtime_ns)) == self._stamp:
+            if not (file := kept.in_use(self._home, self._settings.standing)):
                 return None
-            self._stamp, found = stamp, kept.Kept.read(file)
-            model = _Model(found, self._settings)
+            stamp = file, file.stat().st_ino, file.stat().st_mtime_ns
+            if stamp == self._stamp and time.monotonic() < self._retry:
+                return None
+            self._stamp, self._retry = stamp, time.monotonic() + _RETRY
+            model = _Model(found := kept.Kept.read(file), self._settings)
         except Exception as error:  # A server sent it. Whatever it does, collection and the old model go on.
             self._warn(f"cannot use the device's newest model: {error}")
             return None
+        self._retry = math.inf
         self._say(f"Predicting with {found}.")
         return model
 
     def _score(self, machine: str, times: list[int]) -> None:
         model, sensors, sent = self._model, self._recent.machines[machine], 0
-        if model and model.inputs.reads(sensors):
+        if model and times:
             try:
                 for message in model.messages(machine, sensors, times[-model.most :]):
                     sent += self._publisher.publish(machine, message, model.calls(message["prediction"]))
@@ -157,6 +168,6 @@ class Predicting:
                 self._warn(f"cannot predict: {error}")
             self.counts["predicted"] += sent
             self.counts["skipped"] += len(times) - sent
-        elif model:
-            self._warn(f"the model reads none of {listing(sensors)}{f' at {machine}' * bool(machine)}")
+        elif model and not self.counts["predicted"]:
+            self._warn(f"readings have come that the model does not read. It reads {listing(model.columns)}")
         self._recent.forget(machine, model.inputs.reach if model else self._settings.step)
