@@ -4,7 +4,7 @@ from tierfed.core.defaults import Census
 from tierfed.core.job import Job
 from tierfed.core.split_options import SPLIT_METHODS
 
-_PRIVATE_ROUNDS, _PRIVATE_EPOCHS = 20, 20
+_PRIVATE_ROUNDS, _PRIVATE_EPOCHS = 20, 40
 
 
 def for_splitting(job: Job, census: Census) -> Job:
@@ -21,7 +21,7 @@ def _for_noised_rows(job: Job, census: Census) -> Job:
     assert census.rows
     rows = census.rows / census.devices
     job = job.filled(
-        rounds=_PRIVATE_ROUNDS, batch_size=int(min(max(rows // 8, 16), 256)), server_momentum=0.0
+        rounds=_PRIVATE_ROUNDS, batch_size=int(min(max(rows // 32, 16), 256)), server_momentum=0.0
     )
     assert job.rounds
     job = job.filled(
@@ -29,4 +29,10 @@ def _for_noised_rows(job: Job, census: Census) -> Job:
     )
     if job.lr or job.optimizer or job.momentum:
         return job.filled(lr=0.001 if job.optimizer == "adam" else 0.05)
-    return job.filled(optimizer="adam", lr=0.01, schedule="cosine", weight_decay=0.0, momentum=0.0)
+    return job.filled(
+        optimizer="adam",
+        lr=0.01 if ":" in job.model else 0.03,
+        schedule="cosine",
+        weight_decay=0.0,
+        momentum=0.0,
+    )

@@ -96,6 +96,12 @@ SPLIT_REFUSALS = (
         "Leave those out",
     ),
     Refusal(
+        "vertical with back_cut over a network",
+        lambda job: job.method == "vertical" and job.back_cut is not None and job.networked,
+        "the edge would have to answer the parties in different ways",
+        "Leave out back_cut, or use the local engine",
+    ),
+    Refusal(
         "device_memory, link_speed or link_delay over a network",
         lambda job: job.networked and _any_set(job, *SIMULATED_MEANS),
         "they are for simulated devices, and a real one measures its own",

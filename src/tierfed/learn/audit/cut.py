@@ -12,6 +12,7 @@ from tierfed.learn.split.cutting import Part
 from tierfed.learn.step import Descent, Objective
 
 _RIDGES = 10.0 ** np.arange(-7, 3)
+_MOST_TOKENS = 20_000
 _RATE, _SMOOTHNESS = 0.3, 0.1
 
 
@@ -28,6 +29,16 @@ def regressed(known: Floats, answers: Floats, seen: Floats) -> Floats:
 
     found: Floats = mean + (seen - centre) @ vt.T * (s / (s**2 + min(_RIDGES, key=error) * size)) @ along
     return found
+
+
+def looked_up(known: Floats, tokens: Array, seen: Floats) -> Floats:
+    """For each place in a row of whole numbers, the token whose known activations there are closest."""
+    width = seen.shape[1] // tokens[0].size
+    book, names = known.reshape(-1, width)[:_MOST_TOKENS], tokens.ravel()[:_MOST_TOKENS]
+    sizes = np.square(book).sum(axis=1)
+    return np.array(
+        [names[(sizes - 2 * row.reshape(-1, width) @ book.T).argmin(axis=1)] for row in seen], float
+    )
 
 
 @torch.enable_grad()

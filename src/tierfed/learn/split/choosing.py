@@ -84,8 +84,8 @@ def private_front(job: Job, network: Network, example: Array) -> Forward:
 
 def settle_clip(job: Job, front: Forward, schema: Schema, dtype: np.dtype) -> Job:
     """Under privacy, the bound on a row's distance from the usual activations."""
-    radius = usual_activations(front, schema, dtype)[1]
-    if job.clip is None and not radius > 1e-6:
+    centre, radius = usual_activations(front, schema, dtype)
+    if job.clip is None and not radius > 1e-4 * np.linalg.norm(centre):
         raise InputError(
             f"Made-up rows show nothing of how large activations are at {job.cut!r}. Give clip: a bound on the "
             "L2 norm of one row's activations."

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from tierfed.core.arrays import Array, Floats
-from tierfed.core.seeds import Keys
+from tierfed.core.seeds import Keys, derive
 from tierfed.core.work import Recipe
 from tierfed.learn.dropout import GivenDropout
 from tierfed.learn.eager import taken_gradient
@@ -111,7 +111,10 @@ class Stage:
                     GivenDropout(lambda at: replace(at, number=first + at.number).masks(key)[0])
                 )
             if self.part.random:
-                stack.enter_context(seeded(int(key[0]) ^ len(self.part.places), network.device))
+                own = derive(
+                    key, int(self.part.places[:1].sum())
+                )  # Parts must not repeat each other's draws.
+                stack.enter_context(seeded(int(own[0]), network.device))
             # A model may overwrite its input, which a second pass and the penalty still need.
             return given, self._module(given if given.requires_grad else given.clone())
 

@@ -42,10 +42,10 @@ from tierfed.protocol.tiers import learning_rate
 from tierfed.simulate.audit import RANKS, usable, with_outside
 from tierfed.simulate.split.team import Team
 
-DECORRELATION, EPSILONS = 0.5, (100, 8)
+_DECORRELATION, _EPSILONS = 1.0, (100, 8)
 _ROWS, _KNOWN, _EXAMPLES, _TURNS, _BATCH = 64, 1000, 4, 10, 64
 # Effort is counted in operations. No clock is read, so an audit repeats on any machine, but for its noise.
-_TRAINING_WORK, _SEARCH_WORK, _MOST_VALUES = 1e11, 3e10, 4_000_000
+_TRAINING_WORK, _SEARCH_WORK, _MOST_VALUES = 5e10, 2e10, 4_000_000
 _STEPS, _SEARCH_STEPS, _MOST_EPOCHS = (20, 2000), (30, 200), 30
 _NO_DEFENCE = dict.fromkeys(("epsilon", "clip", "decorrelation", "back_cut", "in_flight")) | {
     "compress": "none"
@@ -119,13 +119,13 @@ class CuriousEdge:
         changes: dict[str, dict[str, Any]] = {
             "none": {},
             "int8": {"compress": "int8"},
-            f"decorrelation {DECORRELATION:g}": {"decorrelation": DECORRELATION},
-            "labels kept back": {"back_cut": last_cut(self._cutter)},
+            "decorrelation": {"decorrelation": _DECORRELATION},
+            "labels kept": {"back_cut": last_cut(self._cutter)},
         }
         if not vertical:
             changes |= {"deepest cut": {"cut": deepest}} if deepest != plain.cut else {}
             noise = {"cut": deepest, "privacy_unit": "record", "delta": 1e-5}
-            changes |= {f"noise, epsilon {epsilon}": noise | {"epsilon": epsilon} for epsilon in EPSILONS}
+            changes |= {f"epsilon {epsilon}": noise | {"epsilon": epsilon} for epsilon in _EPSILONS}
         for name, change in changes.items():
             try:
                 job = settle_cuts(plain.model_copy(update=change), self._cutter)
@@ -195,6 +195,8 @@ class CuriousEdge:
         public, targets = self._outside.x[self._known], self._flat(self._train, self._targets)
         known, seen = (self._sent(job, weights, cost, x) for x in (public, self._train.x[self._targets]))
         tried = {"regression": techniques.regressed(known, public.reshape(len(public), -1), seen)}
+        if public.dtype.kind != "f" and not seen.shape[1] % public[0].size:
+            tried["look-up"] = techniques.looked_up(known, public, seen)
         if not self._columns and public.dtype.kind == "f":
             front, work = (
                 self._parts(job)[0],

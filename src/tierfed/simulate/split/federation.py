@@ -52,7 +52,7 @@ class SplitFederation:
             for cut in set(self._cuts)
             if cut is not None
         }
-        self._heavy = cutter.uncut.flops * setting.width > _WORTH_THREADS
+        self._heavy = cutter.uncut.flops * setting.recipe.batch_size > _WORTH_THREADS
         self._pacing = Synchronous(job, self._world)
         self._own: dict[str, Array] = {"weights": network.read()}
         self.released: dict[str, Array] = {}  # Under privacy, the only form in which rows leave devices.
