@@ -122,3 +122,13 @@ def cloud_step(
         return weights
     facts.counted, facts.why_unchanged = len(total.devices), None
     return stepped
+
+
+def personal_turn(job: Job) -> tuple[int, float, float]:
+    """The turn, epochs and learning rate with which each device trains alone at the end."""
+    assert job.rounds and job.edge_rounds and job.lr
+    return (
+        job.rounds * job.edge_rounds,
+        job.personalize_epochs,
+        job.lr / (10 if job.schedule == "cosine" else 1),
+    )
