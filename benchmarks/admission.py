@@ -3,7 +3,8 @@
     python benchmarks/admission.py [--devices 500] [--representatives 0]
 
 The cloud and the edge are processes. Each device is a thread of this one, with its own key, folder and TLS
-connections. All start at the same moment, from their codes or already enrolled.
+connections. All start at the same moment, from their codes or already enrolled. The servers use
+the stores in TIERFED_DATABASE and TIERFED_BLOBS, if those are set.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from tierfed.deploy.members.founding import init
 from tierfed.deploy.members.membership import Membership
 from tierfed.deploy.members.operator import Operator
 from tierfed.deploy.net.routes import Extension
+from tierfed.deploy.storage.urls import Stores
 from tierfed.protocol.credentials import Role
 
 CLOCK = Extension("clock")
@@ -35,7 +37,8 @@ async def cpu(edge, call):
 def serve(ready, folder, code):
     from tierfed.deploy.members.serving import cloud_server, edge_server
 
-    server = edge_server(folder, code, port=0, extensions=[CLOCK]) if code else cloud_server(folder, port=0)
+    where = {"port": 0, **vars(Stores.given())}
+    server = edge_server(folder, code, extensions=[CLOCK], **where) if code else cloud_server(folder, **where)
     server.run(ready.set)
 
 
@@ -89,7 +92,7 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**16), hard))
     with contextlib.ExitStack() as stack:
         base = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        init(base / "federation")
+        init(base / "federation", stores=Stores.given())
         start(stack, base / "federation")
         operator = stack.enter_context(Operator(base / "federation"))
         figures = {"edge_start_s": start(stack, base / "edge", operator.invite(edge=True)[0])}

@@ -116,6 +116,8 @@ class S3(_Service):
         return f"s3://{KEY}:{secret}@{path}?endpoint={self.endpoint}"
 
     def _command(self):
+        # With its old election on disk, the master waits many seconds for peers that it never had.
+        shutil.rmtree(self.folder / f"m{self._ports[0]}", ignore_errors=True)
         kinds = [
             f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
         ]

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from tierfed.cli.logs import LOGS
 from tierfed.core.errors import InputError
 from tierfed.report.wording import printable
 
@@ -138,6 +139,7 @@ def revoke(name: str, federation: str) -> None:
 @click.command()
 @_listening(8443)
 @FEDERATION
+@LOGS
 def cloud(federation: str, **where: Any) -> None:
     """Run the cloud. It also serves as an edge."""
     from tierfed.deploy.jobs.servers import cloud_server
@@ -151,6 +153,7 @@ def cloud(federation: str, **where: Any) -> None:
 @_listening(8444)
 @click.option("--position", metavar="LAT,LON", help="Where it is, so that nearby devices come to it.")
 @_HOME
+@LOGS
 def edge(code: str | None, home: str | None, **where: Any) -> None:
     """Run an edge, with a code from `tierfed invite --edge`. The same command starts it again."""
     from tierfed.deploy.jobs.servers import edge_server

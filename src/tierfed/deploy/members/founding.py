@@ -12,7 +12,7 @@ from tierfed.core.errors import InputError
 from tierfed.deploy.members.registry import MEMBERS, TABLES, Registry, check_founded
 from tierfed.deploy.net.listening import LOOPBACK
 from tierfed.deploy.net.store import Store, upsert
-from tierfed.deploy.storage.settling import at_home, open_store, open_vault
+from tierfed.deploy.storage.settling import mark_of, open_store, open_vault
 from tierfed.deploy.storage.urls import Space, Stores
 from tierfed.deploy.trust.files import own_key, read_key, write_json
 from tierfed.deploy.trust.keyring import IDENTITY, KEY, ROOT_KEY, Keyring
@@ -32,11 +32,6 @@ def cloud_folder(federation: str | os.PathLike[str]) -> Path:
 
 def _space(folder: Path) -> Space:
     return Space(read_key(folder / ROOT_KEY).public_key().public_bytes_raw(), None, folder)
-
-
-def keeps_its_records(folder: Path) -> bool:
-    """Whether the cloud's database is in its folder, so that it opens without a URL."""
-    return at_home(_space(folder))
 
 
 @contextlib.contextmanager
@@ -73,6 +68,8 @@ def init(
     own_key(folder / ROOT_KEY)
     write_json(folder / LISTENING, address=given)
     address = given or https(f"{LOOPBACK}:{CLOUD_PORT}")
+    if stores and stores.blobs:  # First, so that a wrong URL leaves no database behind.
+        mark_of(stores.vault(_space(folder)), make=True)
     with registry_at(folder, stores, new=True) as (registry, store):
         if stores and stores.blobs:
             open_vault(stores, _space(folder), store)

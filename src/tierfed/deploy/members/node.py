@@ -10,6 +10,7 @@ from tierfed.deploy.net.errors import Revoked, Unavailable
 from tierfed.deploy.net.limits import Buckets
 from tierfed.deploy.net.routes import Caller
 from tierfed.deploy.net.store import Store
+from tierfed.deploy.storage import settling
 from tierfed.deploy.storage.blobs import ABANDONED, Vault
 from tierfed.deploy.trust.keyring import Keyring
 
@@ -59,8 +60,7 @@ class Node:
 
     def check_stores(self) -> None:
         """Raise `Unavailable` unless the database and the blobs answer."""
-        self.store.fact("vault")
-        self.vault.own.has("mark")
+        settling.check(self.store, self.vault)
 
     def sweep(self, known: Callable[[str], bool]) -> None:
         """Now and then, drop abandoned uploads, and the old blobs of jobs that are not `known`."""

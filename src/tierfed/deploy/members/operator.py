@@ -26,16 +26,7 @@ class Operator:
             raise InputError(f"{folder} holds no operator's keys. Run `tierfed init`, or give --federation.")
         self.keyring, self.id, self.name, self.root = keyring, keyring.id, keyring.name, keyring.root
         self._cloud = Client(keyring.cloud, CLOUD, keyring)
-        self._beside = folder / "cloud"
-
-    @property
-    def _local(self) -> Path | None:
-        """The cloud's folder, if it is on this machine and holds the database."""
-        if not (self._beside / IDENTITY).exists():
-            return None
-        from tierfed.deploy.members.founding import keeps_its_records
-
-        return self._beside if keeps_its_records(self._beside) else None
+        self._local = folder / "cloud" if (folder / "cloud/cloud.sqlite").exists() else None
 
     def _renew_if_due(self) -> None:
         if self.keyring.credential.due(self._cloud.now()):
@@ -67,26 +58,25 @@ class Operator:
         """Single-use codes. Ids rise in their order. On the cloud's machine, the cloud need not be running."""
         _check_name(name)
         wish = Invitation(role="edge" if edge else "device", name=name, count=count, expires=expires)
-        if (local := self._local) is None:
+        if self._local is None:
             codes: list[str] = json.loads(self.request("POST", "/v1/members/invitations", wish))
             return codes
         from tierfed.deploy.members.founding import registry_at
 
-        with registry_at(local) as (registry, _):
-            return registry.invite(wish, Keyring(local).cloud, self.name, time.time())
+        with registry_at(self._local) as (registry, _):
+            return registry.invite(wish, Keyring(self._local).cloud, self.name, time.time())
 
     def revoke(self, name: str) -> None:
         _check_name(name)
-        local = self._local
         try:
-            patience = 0 if local else 5
+            patience = 0 if self._local else 5
             self.request("POST", "/v1/members/revocations", Revocation(name=name), patience=patience)
         except Unreachable:
-            if local is None:
+            if self._local is None:
                 raise
             from tierfed.deploy.members.founding import registry_at
 
-            with registry_at(local) as (registry, _):
+            with registry_at(self._local) as (registry, _):
                 registry.revoke(name, self.name, time.time())
 
     def overview(self, entries: int = 100) -> dict[str, Any]:

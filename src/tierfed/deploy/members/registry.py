@@ -47,8 +47,8 @@ def check_founded(store: Store) -> None:
     """A cloud that began afresh would give out ids again, and take back everyone who was revoked."""
     if not store.read(sa.select(_M.id).where(_M.id == CLOUD)):
         raise InputError(
-            f"{store.name} holds no records of this federation. Give the database that it was made with, "
-            "or restore that from a copy."
+            f"{store.name} holds no records of this federation. Give the database that has them, or "
+            "restore it from a copy. To bring them from the cloud's folder, run `tierfed cloud --move` there."
         )
 
 

@@ -37,7 +37,7 @@ FACTS = sa.Table(
     sa.Column("value", sa.LargeBinary, nullable=False),
 )
 _OWN: Extension[Any] = Extension("store", tables=[_LEASES, FACTS])
-_L, _KEY = _LEASES.c, sa.bindparam("name")
+_L, _KEY = _LEASES.c, sa.bindparam("name", type_=sa.Text)
 _MINE = (_L.key == _KEY, _L.holder == sa.bindparam("token"))
 _MAKE, _EXPIRY = insert_once(_LEASES), sa.select(_L.expires).where(_L.key == _KEY)
 _SWAP = _LEASES.update().where(_L.key == _KEY, _L.expires == sa.bindparam("old"))
@@ -83,7 +83,7 @@ class Store:
 
     def _migrate(self) -> None:
         """All in one transaction under the store's lock, so replicas may start together and die at any time."""
-        with contextlib.suppress(sa.exc.ProgrammingError, sa.exc.OperationalError):  # It has no tables yet.
+        with contextlib.suppress(Unavailable, sa.exc.OperationalError):  # It may have no tables yet.
             stored = dict(self.read(_VERSIONS.select()))
             if all(stored.get(one.name) == 1 + len(one.migrations) for one in self.extensions):
                 return

@@ -97,8 +97,7 @@ class Postgres:
 
     def _reason(self, error: Exception) -> str:
         text = str(getattr(error, "orig", error)).partition("\n")[0].rpartition("failed: ")[2]
-        secret = str(self._settings.get("password", ""))
-        return " ".join((text.replace(secret, "***") if secret else text).split()).rstrip(".") + "."
+        return " ".join(text.split()).rstrip(".") + "."
 
     def _afresh(self, work: Callable[[], T]) -> T:
         """A connection that died while it was idle, or while this process was frozen, costs no request."""
@@ -125,7 +124,7 @@ class Postgres:
     def translated(self) -> Iterator[None]:
         try:
             yield
-        except (sa.exc.DBAPIError, psycopg.Error) as error:
+        except (sa.exc.DBAPIError, sa.exc.PendingRollbackError, psycopg.Error) as error:
             cause = getattr(error, "orig", error)
             if isinstance(cause, psycopg.errors.DiskFull):
                 raise DiskFull("The database's disk is full. Free some space, and work goes on.") from None
@@ -137,6 +136,8 @@ class Postgres:
                 raise Unavailable("The server cannot reach its database. Work goes on when it can.") from None
             if isinstance(cause, psycopg.errors.InsufficientPrivilege):
                 raise Unavailable(f"The database refuses the server: {self._reason(error)}") from None
+            if isinstance(cause, psycopg.errors.UndefinedTable):  # As while a backup is being restored.
+                raise Unavailable("The database has lost the server's tables. Restore it.") from None
             if isinstance(cause, psycopg.DataError):
                 raise BadRequest("The request holds a value that cannot be stored, such as NUL.") from None
             raise

@@ -9,14 +9,14 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import IO, Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from obstore import exceptions
 from obstore.store import S3Store
 
 from tierfed.core.errors import InputError
-from tierfed.deploy.net.errors import Unavailable
+from tierfed.deploy.net.errors import NotFound, Unavailable
 from tierfed.deploy.net.limits import Buckets
 from tierfed.deploy.net.routes import PIECE
 from tierfed.deploy.storage.blobs import Blobs, Item, Vault, checked, is_name, missing
@@ -57,8 +57,9 @@ def _settings(url: str) -> tuple[str, str, dict[str, Any]]:
     if endpoint:
         settings["endpoint"] = endpoint.rstrip("/")
     if parts.username:
-        settings["access_key_id"] = unquote(parts.username)
-        settings["secret_access_key"] = unquote(parts.password or "")
+        # As plain settings, they would be sent along with any AWS_SESSION_TOKEN of another account.
+        pair = {"access_key_id": unquote(parts.username), "secret_access_key": unquote(parts.password or "")}
+        settings["credential_provider"] = lambda: pair | {"token": None, "expires_at": None}
     elif not any(map(os.environ.get, ("AWS_ACCESS_KEY_ID", *_ROLES))) and (
         # The client would go on to ask the machine's metadata service, which only Amazon's own store honours.
         endpoint or os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
@@ -81,7 +82,7 @@ class Bucket(Vault):
     def __init__(self, url: str, space: str) -> None:
         bucket, prefix, settings = _settings(url)
         where = f" at {settings['endpoint']}" if "endpoint" in settings else ""
-        self.name, self._bucket = f"s3://{bucket}/{prefix}".rstrip("/") + where, (bucket, settings)
+        self.name, self.url = f"s3://{bucket}/{prefix}".rstrip("/") + where, url
         self._root = f"{prefix}/{space}".lstrip("/")
         self._warnings = Buckets(rate=1 / 60, burst=1)
         pause = timedelta(seconds=0.05)
@@ -126,9 +127,6 @@ class Bucket(Vault):
             found = self.client.list_with_delimiter(self._root)["common_prefixes"]
         return filter(is_name, (prefix.rstrip("/").rpartition("/")[2] for prefix in found))
 
-    def shares_with(self, other: "Bucket") -> bool:
-        return self._bucket == other._bucket
-
 
 class _Objects(Blobs):
     def __init__(self, bucket: Bucket, prefix: str) -> None:
@@ -162,7 +160,7 @@ class _Objects(Blobs):
 
     def _put(self, key: str, parts: Iterable[Buffer], size: int, *, replace: bool = True) -> None:
         if size > _IN_MEMORY and replace:
-            views = map(memoryview, parts)
+            views = (memoryview(part) for part in parts)
             pieces = (bytes(view[at : at + PIECE]) for view in views for at in range(0, len(view), PIECE))
             self._client.put(key, pieces, use_multipart=True, chunk_size=2 * PIECE, max_concurrency=2)
         else:
@@ -209,36 +207,29 @@ class _Objects(Blobs):
         chain, _ = self._pieces(name)
         return chain[-1][2] if chain else None
 
+    def _gathered(self, chain: list[tuple[str, int, int]], file: IO[bytes]) -> bool:
+        """False if another process took or replaced a piece meanwhile."""
+        with contextlib.suppress(NotFound), self._bucket.translated("piece"):
+            return all(file.write(self._client.get(key).bytes()) == end - start for key, start, end in chain)
+        return False
+
     def seal(self, name: str, size: int | None = None, *, to: str | None = None) -> str:
         chain, keys = self._pieces(name)
-        if chain and size in (None, chain[-1][2]):
-            lost = []
-
-            def parts() -> Iterator[bytes]:
-                for key, start, end in chain:
-                    lost.append(key)
-                    if len(data := bytes(self._client.get(key).bytes())) != end - start:
-                        raise FileNotFoundError(key)
-                    yield data
-                    lost.pop()
-
-            try:
-                with self._bucket.translated():
-                    self._put(self._key(to or name), parts(), chain[-1][2])
-            except Unavailable:
-                if not lost or self._pieces(name)[0] == chain:
-                    raise
-            else:
-                self._delete(keys[:1])  # First, so that nobody takes the rest of them for a shorter upload.
-                self._delete(keys[1:])
-                return to or name
-        return self._sealed_already(to or name, size)
+        with tempfile.SpooledTemporaryFile(_IN_MEMORY) as file:
+            if not (chain and size in (None, chain[-1][2]) and self._gathered(chain, file)):
+                return self._sealed_already(to or name, size)
+            file.seek(0)
+            with self._bucket.translated():
+                self._put(self._key(to or name), iter(lambda: file.read(PIECE), b""), chain[-1][2])
+        self._delete(keys[:1])  # First, so that nobody takes the rest of them for a shorter upload.
+        self._delete(keys[1:])
+        return to or name
 
     def copy(self, name: str, source: Blobs) -> None:
         # S3 copies at most 5 GiB in one request.
         if (
             isinstance(source, _Objects)
-            and source._bucket.shares_with(self._bucket)
+            and source._bucket.url == self._bucket.url
             and source.size(name) < 2**32
         ):
             with self._bucket.translated(name):

@@ -26,7 +26,7 @@ def _note(space: Space) -> Path | None:
     return space.home and space.home / f"{space.file}.elsewhere"
 
 
-def at_home(space: Space) -> bool:
+def _at_home(space: Space) -> bool:
     return (note := _note(space)) is not None and not note.exists()
 
 
@@ -64,7 +64,7 @@ def open_store(
 
 def _move_records(space: Space, target: Store, extensions: Sequence[Extension[Any]]) -> None:
     """The folder is given up first and the copy is one transaction, so after a crash the same command goes on."""
-    if target.fact("moved") and not at_home(space):
+    if target.fact("moved") and not _at_home(space):
         return
     tables = [table for one in target.extensions for table in one.tables if not table.info.get("volatile")]
     if any(target.read(table.select().limit(1)) for table in tables):
@@ -82,7 +82,8 @@ def _move_records(space: Space, target: Store, extensions: Sequence[Extension[An
             target.set_fact("moved", b"yes")
 
 
-def _mark(vault: Vault, *, make: bool) -> bytes | None:
+def mark_of(vault: Vault, *, make: bool) -> bytes | None:
+    """Also names what is wrong with a vault that does not work."""
     try:
         with contextlib.suppress(NotFound):
             return bytes(vault.own.read("mark"))
@@ -92,10 +93,15 @@ def _mark(vault: Vault, *, make: bool) -> bytes | None:
         raise InputError(f"Cannot use {vault.name}: {reason}. Check --blobs and its credentials.") from None
 
 
+def check(store: Store, vault: Vault) -> None:
+    if store.fact(_VAULT) != _AT_HOME and not vault.own.has("mark"):
+        raise Unavailable("The server's blobs are gone.")
+
+
 def open_vault(stores: Stores, space: Space, store: Store, *, move: bool = False) -> Vault:
     vault, paired = stores.vault(space), store.fact(_VAULT)
     local = paired in (None, _AT_HOME) and space.home is not None
-    mark = _AT_HOME if stores.blobs is None else _mark(vault, make=local or paired is None)
+    mark = _AT_HOME if stores.blobs is None else mark_of(vault, make=local or paired is None)
     if mark and mark != paired and local and stores.blobs:
         home = Stores().vault(space)
         whole = [(job, item.name) for job in home.jobs() for item in home.blobs(job).items() if item.whole]
