@@ -6,6 +6,7 @@ import ssl
 import time
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from tierfed.core.errors import InputError
 from tierfed.core.events import RoundEnded, Started
@@ -38,7 +39,7 @@ def live_link(federation: Location) -> dict[str, Any]:
 
     with Operator(federation) as operator:
         ticket: dict[str, Any] = json.loads(operator.request("POST", "/v1/live/tickets"))
-        return {"link": operator.keyring.cloud + ticket.pop("path"), **ticket}
+        return {"link": operator.keyring.cloud.removeprefix("web+") + ticket.pop("path"), **ticket}
 
 
 def sign_all_out(federation: Location) -> None:
@@ -64,14 +65,16 @@ def prometheus(federation: Location, out: Location, seconds: float) -> list[str]
     for site in sites:
         token = f"token-{site['id']}"
         write_private(folder / token, tokens.issue(keyring, site["id"], time.time() + seconds).encode())
-        target = {"targets": [site["address"].removeprefix("https://")], "labels": {"server": site["name"]}}
+        url = urlsplit(site["address"].removeprefix("web+"))
+        pinned = {"ca_file": "root.crt", "server_name": tls.server_name(site["id"])}
         scrapes.append(
             {
                 "job_name": f"tierfed-edge-{site['id']}" if site["id"] else "tierfed-cloud",
-                "scheme": "https",
+                "scheme": url.scheme,
+                "metrics_path": f"{url.path}/metrics",
                 "authorization": {"credentials_file": token},
-                "tls_config": {"ca_file": "root.crt", "server_name": tls.server_name(site["id"])},
-                "static_configs": [target],
+                "tls_config": {} if site["address"].startswith("web+") else pinned,
+                "static_configs": [{"targets": [url.netloc], "labels": {"server": site["name"]}}],
             }
         )
     configuration = {"global": {"scrape_interval": "15s"}, "scrape_configs": scrapes}

@@ -19,8 +19,8 @@ def _tell(ticket: dict[str, Any]) -> None:
     click.echo(f"The link signs one browser in, within {ticket['seconds'] // 60} minutes.", err=True)
     if ticket["fingerprint"]:
         click.echo(
-            "Unless a proxy or platform supplies a certificate, the browser will warn that the cloud's is "
-            f"self-signed. Go on only if its SHA-256 is\n  {printable(ticket['fingerprint'])}\n"
+            "The browser will warn that the cloud's certificate is self-signed. Go on only if its "
+            f"SHA-256 is\n  {printable(ticket['fingerprint'])}\n"
             "To avoid the warning, run: tierfed live --local",
             err=True,
         )

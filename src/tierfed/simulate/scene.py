@@ -13,13 +13,16 @@ if TYPE_CHECKING:
 
 def look_at(parts: "Parts") -> Scene:
     job, channel, names = parts.job, parts.channel, parts.fleet.names
+    edge_of, eligible = channel.edge_of, channel.eligible
+    if job.method == "vertical":  # Its parties share one set of rows.
+        names = [f"party {number + 1}" for number in range(parts.devices)]
+        edge_of, eligible = np.zeros(len(names), np.int64), np.arange(len(names))
     everyone = np.arange(len(names))
-    last = getattr(parts.trainer, "last", None) if job.federated else None
-    present, cohort, edge_of = last or (everyone, everyone, channel.edge_of)
+    last = getattr(parts.trainer, "last", None) if job.federated and job.method != "vertical" else None
+    present, cohort, edge_of = last or (everyone, everyone, edge_of)
     edge, doing = np.full(len(names), AWAY), np.full(len(names), Doing.IDLE)
     edge[present], doing[cohort] = edge_of[present], Doing.WORKING
-    # A device with no rows is never invited, and showing it as absent would tell its row count.
-    rowless = np.setdiff1d(everyone, channel.eligible, assume_unique=True)
+    rowless = np.setdiff1d(everyone, eligible, assume_unique=True)  # They are there, though never invited.
     edge[rowless] = edge_of[rowless]
     counts, drawn = np.bincount(edge[edge != AWAY], minlength=job.edges), scene.sample(len(names))
     shown = [names[device] for device in everyone[drawn].tolist()]

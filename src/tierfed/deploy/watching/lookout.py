@@ -39,7 +39,7 @@ def spent(briefing: Briefing, course: Course) -> list[accounting.Charge]:
     """The part of a private job's plan that has been asked for. Devices' ledgers are their own."""
     budget, job = briefing.budget, briefing.job
     assert budget
-    if budget.upload is None:  # The census is not in, so the plan is not yet divided.
+    if not briefing.brief.counts:  # The plan is not yet divided.
         asking = course.task and briefing.charge(course.task.ask)
         return [budget.question(Question.SCALING)] * len(briefing.brief.scaling) + (
             [asking] if asking else []
@@ -53,12 +53,12 @@ def spent(briefing: Briefing, course: Course) -> list[accounting.Charge]:
         most_invitations(rounds, briefing.brief.devices, job.devices_per_round)
         for rounds in (begun, job.rounds)
     )
-    before = {budget.question(question) for question in (Question.SCALING, Question.CENSUS)}
-    after = {budget.question(question) for question in (Question.THRESHOLD, Question.SCORES)}
+    later = {budget.question(question) for question in (Question.THRESHOLD, Question.SCORES)}
+    turn = budget.upload and (budget.upload.noise, budget.upload.rate)
     return [
-        charge if charge in before else replace(charge, count=-(-charge.count * so_far // whole))
-        for charge in budget.plan
-        if charge not in after
+        replace(one, count=-(-one.count * so_far // whole)) if (one.noise, one.rate) == turn else one
+        for one in budget.plan
+        if one not in later
     ]
 
 

@@ -1,5 +1,6 @@
 """Health checks and metrics for the cloud and for an edge, and the scene that the live page draws."""
 
+import asyncio
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +48,7 @@ async def ready(node: Node, call: Call) -> dict[str, str]:
     """Whether this server can do its work: its stores answer, and it knows who is revoked."""
     # Anyone may ask, so the reason, which can name a path or a host, is not given.
     try:
-        node.check_stores()
+        await asyncio.to_thread(node.check_stores)
     except (HttpError, OSError):
         raise Unavailable("Not ready: a store does not answer.") from None
     try:

@@ -84,10 +84,11 @@ async def ticket(cloud: Cloud, call: Call) -> dict[str, Any]:
     """Get a ticket that signs one browser in to the live page."""
     from tierfed.deploy.trust.browsers import fingerprint
 
+    own_tls = cloud.address.startswith("https://")  # At a web address, the platform has the certificate.
     return {
         "path": f"{page.PATH}#ticket={_issue(cloud, 'ticket', call.caller)}",
         "seconds": LASTS["ticket"],
-        "fingerprint": fingerprint(cloud.keyring.folder, cloud.identity),
+        "fingerprint": fingerprint(cloud.keyring.folder, cloud.identity) if own_tls else None,
     }
 
 

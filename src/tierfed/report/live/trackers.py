@@ -14,21 +14,22 @@ from tierfed.core.errors import InputError, TierfedError
 from tierfed.core.events import Event, RoundEnded, Started
 from tierfed.core.extras import needed
 from tierfed.core.job import Job
-from tierfed.core.runs import RunFolder
+from tierfed.core.runs import CHECKPOINT, FEDERATION, RunFolder
 from tierfed.core.watch_options import WATCHING, TrackOptions
 from tierfed.deploy.watching.logs import redacted
 from tierfed.protocol.scene import figures
 
 Point = tuple[int, float, dict[str, float]]  # A round, when it ended, and its figures.
 _BATCH = 1000  # MLflow's limit.
+_ORIGIN = "tierfed-run.txt"
 _PATHS = ("data", "test", "out", "init_from")
 
 
 class _Sink(Protocol):
     name: str
 
-    def begin(self, done: int, options: Mapping[str, Any]) -> int:
-        """Returns the last round that it already has of a run that resumes after `done`."""
+    def begin(self, resumed: bool, options: Mapping[str, Any]) -> int:
+        """Returns the last round that it already has."""
 
     def write(self, points: Sequence[Point]) -> None: ...
 
@@ -48,24 +49,29 @@ def _blamed(name: str, kind: type[TierfedError]) -> Iterator[None]:
 class _TensorBoard:
     name = "TensorBoard's folder"
 
-    def __init__(self, logs: str, run: str) -> None:
+    def __init__(self, logs: str, run: str, folder: Path | None) -> None:
         with needed("tensorboard"):
             from tensorboardX import SummaryWriter
-        self._open, self._writer = SummaryWriter, None
+        self._open, self._origin = SummaryWriter, os.fsencode(folder or "")
+        self._writer: Any = None
         self._folder = Path(logs).expanduser().resolve() / run
         self._folder.parent.mkdir(parents=True, exist_ok=True)
 
-    def begin(self, done: int, options: Mapping[str, Any]) -> int:
-        folder, copy = self._folder, 1
-        while folder.exists() and not done:  # Another run of the same name keeps its curves.
-            copy += 1
-            folder = self._folder.with_name(f"{self._folder.name}-{copy}")
+    def begin(self, resumed: bool, options: Mapping[str, Any]) -> int:
+        # Another run of the same name keeps its curves, so each folder notes whose it is.
+        folder, copies = self._folder, []
+        while folder.exists():
+            copies.append(folder / _ORIGIN)
+            folder = self._folder.with_name(f"{self._folder.name}-{len(copies) + 1}")
+        for note in copies if resumed else ():
+            folder = note.parent if note.is_file() and note.read_bytes() == self._origin else folder
+        folder.mkdir(exist_ok=True)
+        (folder / _ORIGIN).write_bytes(self._origin)
         # A resumed run writes every round again, and the purge hides what was written before.
         self._writer = self._open(str(folder), purge_step=0, filename_suffix=f".{time.time_ns()}")
         return 0
 
     def write(self, points: Sequence[Point]) -> None:
-        assert self._writer
         for step, when, values in points:
             for name, value in values.items():
                 self._writer.add_scalar(name, value, step, when)
@@ -88,13 +94,13 @@ class _MLflow:
             from mlflow import MlflowClient, entities
         logging.getLogger("mlflow").setLevel(logging.WARNING)
         self._client, self._entities, self._name, self._id = MlflowClient(uri), entities, run, ""
-        self._tags = {"tierfed.folder": str(folder.resolve())} if folder else {}
+        self._tags = {"tierfed.folder": str(folder)} if folder else {}
         found = self._client.get_experiment_by_name(experiment)
         self._experiment = found.experiment_id if found else self._client.create_experiment(experiment)
 
-    def begin(self, done: int, options: Mapping[str, Any]) -> int:
+    def begin(self, resumed: bool, options: Mapping[str, Any]) -> int:
         client = self._client
-        for run in client.search_runs([self._experiment]) if done else ():  # Newest first.
+        for run in client.search_runs([self._experiment]) if resumed else ():  # Newest first.
             if self._tags.items() <= run.data.tags.items() and run.info.status != "FINISHED":
                 client.update_run(id := run.info.run_id, "RUNNING")
                 self._id = id
@@ -135,8 +141,8 @@ class _Tracker:
         self._thread: threading.Thread | None = None
         self.failure: TierfedError | None = None
 
-    def begin(self, done: int, options: Mapping[str, Any]) -> None:
-        self._thread = threading.Thread(target=self._feed, args=(done, options), daemon=True)
+    def begin(self, resumed: bool, options: Mapping[str, Any]) -> None:
+        self._thread = threading.Thread(target=self._feed, args=(resumed, options), daemon=True)
         self._thread.start()
 
     def add(self, point: Point) -> None:
@@ -148,10 +154,10 @@ class _Tracker:
         if self._thread:
             self._thread.join()
 
-    def _feed(self, done: int, options: Mapping[str, Any]) -> None:
+    def _feed(self, resumed: bool, options: Mapping[str, Any]) -> None:
         try:
             with _blamed(self._sink.name, TierfedError):
-                had = self._sink.begin(done, options)
+                had = self._sink.begin(resumed, options)
                 while True:
                     items = [self._waiting.get()]
                     items += [self._waiting.get() for _ in range(self._waiting.qsize())]
@@ -172,6 +178,7 @@ class Tracking:
         self._round: int | None = None  # The last one handed on.
         self._trackers: list[_Tracker] = []
         path = folder.path.resolve() if folder else None
+        self._resumed = bool(path and any((path / name).exists() for name in (CHECKPOINT, FEDERATION)))
         run = path.name if path else time.strftime("run-%Y%m%d-%H%M%S")
         if places.mlflow_experiment and not places.mlflow:
             raise InputError("mlflow_experiment needs mlflow, the tracking URI.")
@@ -179,7 +186,7 @@ class Tracking:
             experiment = places.mlflow_experiment or "tierfed"
             self._trackers.append(_Tracker(lambda: _MLflow(uri, experiment, run, path), _MLflow.name))
         if logs := places.tensorboard:
-            self._trackers.append(_Tracker(lambda: _TensorBoard(logs, run), _TensorBoard.name))
+            self._trackers.append(_Tracker(lambda: _TensorBoard(logs, run, path), _TensorBoard.name))
 
     def listen(self, event: Event) -> None:
         # A run whose cloud restarts is told from its first round again.
@@ -187,7 +194,7 @@ class Tracking:
             job, self._round = self._folder.job() if self._folder else self._job, 0
             options = job.model_dump(exclude_none=True, exclude={*_PATHS, *WATCHING})
             for tracker in self._trackers:
-                tracker.begin(event.done, options)
+                tracker.begin(self._resumed, options)
             for record in self._folder.history(event.done) if self._folder else ():
                 self.listen(RoundEnded(record))
         elif (

@@ -14,7 +14,7 @@ from tierfed.core.events import Event, Notice, RoundEnded, Serving, Simulating, 
 from tierfed.core.runs import RunFolder
 from tierfed.deploy.members.operator import Operator
 from tierfed.protocol import scene
-from tierfed.protocol.scene import AWAY, LOGGED, Curves, Scene
+from tierfed.protocol.scene import AWAY, LOGGED, Curves, Doing, Scene
 from tierfed.report.live.loopback import Source, asking
 
 _GAP, _THRIFT = 0.25, 50  # Between looks: a quarter of a second, and fifty times what the last one took.
@@ -94,7 +94,9 @@ class RunView:
                 self._job["scores"] = scene.figures({"metrics": summary["metrics"]})
                 if self._seen["privacy"] and summary["privacy"]:
                     self._seen["privacy"] = self._seen["privacy"] | {"spent": summary["privacy"]["epsilon"]}
-            self._ended = True
+            devices, self._ended = self._seen["devices"], True
+            resting = [Doing.IDLE if doing == Doing.WORKING else doing for doing in devices["doing"]]
+            self._seen["devices"] = devices | {"doing": resting}
         if time.monotonic() - self._asked < _FAREWELL:
             self._farewell.wait(_FAREWELL)
 

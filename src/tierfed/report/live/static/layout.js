@@ -35,15 +35,18 @@ function projection(positions, width, height, margin) {
   };
 }
 
-// Pushes overlapping hubs apart, and keeps them in the picture.
+// Pushes overlapping hubs apart, and keeps them in the picture. Returns whether they fit.
 function separate(hubs, width, height, gap) {
   const within = (value, edge, side) => (2 * edge > side ? side / 2 : Math.min(Math.max(value, edge), side - edge));
-  for (let pass = Math.min(120, 2e6 / hubs.length ** 2); pass >= 1; pass--) {
+  let worst = 0;
+  for (let pass = Math.min(80, 1e6 / hubs.length ** 2); pass >= 1; pass--) {
+    worst = 0;
     hubs.forEach((a, index) => {
       for (let other = 0; other < index; other++) {
         const b = hubs[other], dx = a.goalX - b.goalX || Math.cos(index), dy = a.goalY - b.goalY || Math.sin(index);
         const apart = Math.hypot(dx, dy), push = (a.reach + b.reach + gap - apart) / apart;
         if (push <= 0) continue;
+        worst = Math.max(worst, push * apart);
         const share = a.pin && !b.pin ? 0.15 : b.pin && !a.pin ? 0.85 : 0.5;
         a.goalX += dx * push * share; a.goalY += dy * push * share;
         b.goalX -= dx * push * (1 - share); b.goalY -= dy * push * (1 - share);
@@ -54,15 +57,23 @@ function separate(hubs, width, height, gap) {
       hub.goalY = within(hub.goalY + gap / 2, hub.reach + 6 + gap / 2, height) - gap / 2;
     }
   }
+  return worst < 3;
 }
 
 // Sets each hub's goal and reach. The first hub is the cloud.
 export function arrange(hubs, centres, width, height) {
+  for (let shrink = 1; ; shrink *= 0.88) {
+    const plan = attempt(hubs, centres, width, height, shrink);
+    if (plan.fits || shrink < 0.5 || !plan.labelled) return plan;
+  }
+}
+
+function attempt(hubs, centres, width, height, shrink) {
   const labelled = hubs.length <= (width < 500 ? 9 : 25), devices = hubs.reduce((sum, hub) => sum + hub.seats.length, 0);
   const core = labelled ? 13 : Math.max(Math.min(Math.sqrt((width * height) / hubs.length) / 12, 8), 1);
   const fitting = Math.sqrt((0.24 * width * height) / (Math.PI * Math.max(devices, 1)));
   const largest = Math.max(...hubs.map((hub) => hub.seats.length), 1);
-  const spacing = Math.min(11, fitting, (0.36 * Math.min(width, height)) / Math.sqrt(largest));
+  const spacing = shrink * Math.min(13, fitting, (0.36 * Math.min(width, height)) / Math.sqrt(largest));
   hubs.forEach((hub, index) => {
     hub.core = index ? core : 20;
     hub.reach = hub.seats.length ? Math.sqrt((hub.core + spacing) ** 2 + spacing ** 2 * hub.seats.length) + spacing / 2 + 2 : hub.core;
@@ -70,10 +81,10 @@ export function arrange(hubs, centres, width, height) {
   const positions = [...hubs.map((hub) => hub.position).filter(Boolean), ...centres];
   const margin = Math.max(...hubs.map((hub) => hub.reach)) + 36;
   const globe = positions.length ? projection(positions, width, height, margin) : null;
-  const loose = hubs.slice(1).filter((hub) => !hub.position), turn = width > height ? Math.PI : Math.PI / 2;
+  const loose = hubs.slice(1).filter((hub) => !hub.position), turn = width > height && loose.length < 3 ? Math.PI : -Math.PI / 2;
   loose.forEach((hub, index) => {
     const many = loose.length > 10, out = many ? Math.sqrt((index + 1) / loose.length) : 0.85;
-    const angle = many ? index * GOLDEN : turn + (2 * Math.PI * (index + (loose.length > 2) / 2)) / loose.length;
+    const angle = many ? index * GOLDEN : turn + (2 * Math.PI * (index + (loose.length > 2 && loose.length % 2 === 0) / 2)) / loose.length;
     hub.goalX = width / 2 + out * Math.cos(angle) * Math.max(width / 2 - margin, width / 4);
     hub.goalY = height / 2 + out * Math.sin(angle) * (height / 2 - hub.reach);
   });
@@ -82,6 +93,5 @@ export function arrange(hubs, centres, width, height) {
     hub.pin = hub.position && globe.place(hub.position);
     if (hub.pin) [hub.goalX, hub.goalY] = hub.pin;
   }
-  separate(hubs, width, height, labelled ? 36 : 2);
-  return { spacing, labelled, globe };
+  return { spacing, labelled, globe, fits: separate(hubs, width, height, labelled ? 36 : 2) };
 }

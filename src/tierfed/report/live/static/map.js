@@ -159,8 +159,8 @@ export class FederationMap {
   }
 
   drawDevices(hub, now, glide) {
-    const { pen } = this, radius = Math.min(Math.max(this.plan.spacing * 0.52, 0.6), 5), own = this.colourOf(hub);
-    [[own, 0.35], [own, 1], [this.ink.declined, 1], [this.ink.bad, 1]].forEach(([colour, alpha], doing) => {
+    const { pen } = this, radius = Math.min(Math.max(this.plan.spacing * 0.52, 0.6), 5.5), own = this.colourOf(hub);
+    [[own, this.scene.job?.state === "running" ? 0.35 : 0.8], [own, 1], [this.ink.declined, 1], [this.ink.bad, 1]].forEach(([colour, alpha], doing) => {
       const size = doing > 1 ? Math.max(radius, 2.5) : radius;
       Object.assign(pen, { fillStyle: colour, globalAlpha: alpha });
       for (const dot of hub.seats) {
@@ -168,6 +168,7 @@ export class FederationMap {
         // Thousands of squares draw far faster than circles, and at this size look the same.
         if (size < 2) pen.fillRect(dot.x - size, dot.y - size, 2 * size, 2 * size);
         else this.circle(colour, alpha, dot.x, dot.y, size);
+        if (doing > 1 && radius >= 2) this.circle(colour, 1, dot.x, dot.y, size + 2.5, 1.2); // Colour alone is not enough.
       }
     });
     if (glide === 1) return;

@@ -47,7 +47,7 @@ async function ask() {
   if (document.hidden && scene) return;
   let reply = null, body = null;
   try {
-    reply = await fetch(`/live/scene?${new URLSearchParams({ roster: roster.version, job: chosen })}`, {
+    reply = await fetch(`live/scene?${new URLSearchParams({ roster: roster.version, job: chosen })}`, {
       headers: token ? { authorization: `Bearer ${token}` } : {},
       signal: AbortSignal.timeout(20000),
     });
@@ -75,14 +75,14 @@ async function start() {
   history.replaceState(null, "", location.pathname);
   if (link.has("token")) sessionStorage.setItem("token", link.get("token").replace(/[^\w-]/g, ""));
   if (!link.has("ticket")) return ask();
-  const reply = await fetch("/live/session", { method: "POST", body: link.get("ticket") }).catch(() => null);
+  const reply = await fetch("live/session", { method: "POST", body: link.get("ticket") }).catch(() => null);
   await ask();
   if (!scene && !reply?.ok) shut(reply ? await reason(reply) : "The cloud cannot be reached. Open the link again.");
 }
 
 byId("search").addEventListener("input", () => scene && showDevices(scene, roster.names));
 byId("sign-out").addEventListener("click", async () => {
-  const reply = await fetch("/live/session", { method: "DELETE" }).catch(() => null);
+  const reply = await fetch("live/session", { method: "DELETE" }).catch(() => null);
   if (reply?.ok || reply?.status === 403) shut("This browser has signed out.");
   else tell("Could not sign out", "bad");
 });

@@ -46,7 +46,8 @@ function privacyFigure({ privacy, job }) {
 
 function trafficFigure({ traffic }) {
   if (!traffic) return ["Traffic", "–", "", ""];
-  const note = `Devices ↑ ${size(traffic.device_up)} ↓ ${size(traffic.device_down)}\nEdges ↑ ${size(traffic.edge_up)} ↓ ${size(traffic.edge_down)}`;
+  const both = (up, down) => `↑\u00a0${size(up)} ↓\u00a0${size(down)}`;
+  const note = `Devices ${both(traffic.device_up, traffic.device_down)}\nEdges ${both(traffic.edge_up, traffic.edge_down)}`;
   return ["Traffic", size(Object.values(traffic).reduce((a, b) => a + b)), "", note];
 }
 

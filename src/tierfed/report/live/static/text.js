@@ -29,7 +29,7 @@ export const short = (number, digits = 3) => {
 
 export function size(bytes) {
   const step = Math.min(Math.max(Math.floor(Math.log10(bytes * 1.0005) / 3), 0), 4);
-  return `${short(bytes / 1000 ** step)} ${["B", "kB", "MB", "GB", "TB"][step]}`;
+  return `${short(bytes / 1000 ** step)}\u00a0${["B", "kB", "MB", "GB", "TB"][step]}`;
 }
 
 export function duration(seconds) {
