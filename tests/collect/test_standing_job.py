@@ -195,6 +195,7 @@ def test_a_live_window_is_the_window_that_training_reads(layout, tmp_path):
         Intake(opened).commit(Haul(readings))
     loaded = load([store], DataOptions(task="anomaly", window="16", devices=1))
     train, held = (shards.x[shards.rows] for shards in (loaded.fleet.train, loaded.fleet.holdout))
+    assert loaded.fingerprints == [collected(store).identity]
     assert len(held) and set(train[:, 0].ravel()).isdisjoint(held[:, 0].ravel())
     inputs, recent, last = Inputs(loaded.schema, layout), Recent(0), int(held[0, 0, -1])
     for start in range(0, 2 * last + 2, 2):

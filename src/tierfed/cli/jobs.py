@@ -26,7 +26,7 @@ _LOCAL_ONLY = (
     "buffer_size",
     *WATCHING,
 )
-FIELD_FLAGS = flags_of(Job, without=(*_LOCAL_ONLY, *SIMULATED, "personalize_epochs", "slow_factor"))
+FIELD_FLAGS = flags_of(Job, without=(*_LOCAL_ONLY, *SIMULATED, "slow_factor"))
 SCHEMA = click.option(
     "--schema", metavar="FILE", help="The columns, from `tierfed inspect --schema`, in place of a sample."
 )

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from tierfed.core.arrays import Array, Floats, Ids
-from tierfed.data.collect.readings import Value
+from tierfed.data.collect.readings import Value, text_of
 from tierfed.data.collect.settings import SECOND, Layout
-from tierfed.data.words import number_text
 
 
 def typed(times: Sequence[int], values: Sequence[Value], *, text: bool) -> tuple[Ids, Array]:
     """A column's readings as texts, or else as numbers with any texts left out."""
     moments = np.array(times, np.int64)
     if text:
-        return moments, np.array([v if isinstance(v, str) else number_text(v) for v in values], object)
+        return moments, np.array([text_of(v) for v in values], object)
     try:
         return moments, np.array(values, np.float64)
     except ValueError:

@@ -1,5 +1,6 @@
 """Runs a collector's sources side by side, and reports what they bring."""
 
+import gc
 import threading
 import time
 import zlib
@@ -63,6 +64,9 @@ def run_collector(
         intake = Intake(store, settings.max_size * 2**20, settings.late)
         see = watcher.see if watcher else lambda readings: None
         sources = [kind(settings, intake, see, say, ending) for kind in kinds]
+        # A full pass over all that the libraries have loaded would stop predictions for tens of milliseconds.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
         pool = stack.enter_context(ThreadPoolExecutor(len(sources) + 1))
         stack.callback(ending.set)
         running = [pool.submit(source.run) for source in sources]

@@ -5,6 +5,7 @@ import threading
 import zlib
 from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 
 from tierfed.data.collect.readings import Haul, Label, Malformed, Value, now
 from tierfed.data.collect.settings import SECOND
@@ -16,6 +17,7 @@ MAX_COLUMNS, MAX_CHANNELS = 2_000, 100_000
 RECEIPTS = 8_192  # More than a broker may have in flight, and fewer than it has packet numbers.
 _FOLDED_AT_ONCE = 10_000
 _LABEL_BYTES = 64
+_AT_ONCE = 128
 _INSERT = "INSERT OR IGNORE INTO readings VALUES (?, ?, ?)"
 
 
@@ -24,7 +26,8 @@ def in_words(counts: Counter[str]) -> str:
     >>> in_words(Counter(stored=1200, out_of_order=2))
     '1,200 stored, 2 out of order'
     """
-    return ", ".join(f"{counts[n]:,} {n.replace('_', ' ')}" for n in COUNTED if counts[n] or n == "stored")
+    names = [name for name in dict.fromkeys([*COUNTED, *counts]) if counts[name] or name == "stored"]
+    return ", ".join(f"{counts[name]:,} {name.replace('_', ' ')}" for name in names)
 
 
 @dataclass(slots=True)
@@ -114,7 +117,13 @@ class Intake:
         touched: dict[int, _Channel] = {}
 
         def flush() -> None:
-            stored = self._db.executemany(_INSERT, fresh).rowcount if fresh else 0
+            stored = 0
+            # Many in a statement, since each statement must wait its turn for the interpreter's lock.
+            for start in range(0, len(fresh), _AT_ONCE):
+                some = fresh[start : start + _AT_ONCE]
+                stored += self._db.execute(
+                    _INSERT + ", (?, ?, ?)" * (len(some) - 1), [*chain(*some)]
+                ).rowcount
             counts.update(stored=stored, repeated=len(fresh) - stored)
             fresh.clear()
 
@@ -176,7 +185,7 @@ class Intake:
         floor = self.store.fact("floor") or 0
         stop = self.store.stretch(floor, size)
         if stop is not None and folded + labels * _LABEL_BYTES <= self._most / 2:
-            carried = self.store.carried()
+            carried = dict(before := self.store.carried())
             rows = self.store.rows(floor, stop, carried)
             if self.store.layout.every:
                 plain = {
@@ -187,7 +196,7 @@ class Intake:
                 )
             else:
                 db.execute("DELETE FROM labels WHERE last < ?", (stop,))
-            last = [(*reading, channel) for channel, reading in carried.items()]
+            last = [(*reading, channel) for channel, reading in carried.items() - before.items()]
             db.executemany("UPDATE channels SET carried_time = ?, carried = ? WHERE id = ?", last)
             counts["evicted"] += db.execute("DELETE FROM readings WHERE time < ?", (stop,)).rowcount
             self.store.note("floor", stop)

@@ -7,11 +7,21 @@ import polars as pl
 
 from tierfed.core.data_options import ReadOptions
 from tierfed.core.errors import InputError
-from tierfed.data.collect.readings import MACHINE, TIME, UNTIL, Label, Malformed, moment_of, name_of, value_of
+from tierfed.data.collect.readings import (
+    MACHINE,
+    TIME,
+    UNTIL,
+    Label,
+    Malformed,
+    moment_of,
+    name_of,
+    text_of,
+    value_of,
+)
 from tierfed.data.schema import Column
 from tierfed.data.tables.cells import Cells
 from tierfed.data.tables.formats import open_table
-from tierfed.data.words import listing, number_text
+from tierfed.data.words import listing
 
 _MOST = 1_000_000
 
@@ -25,7 +35,7 @@ def label_of(label: Any, at: Any, until: Any, machine: str | None) -> Label:
         name_of(machine) if machine else "",
         first,
         last,
-        value if isinstance(value, str) else number_text(value),
+        text_of(value),
     )
 
 
@@ -45,9 +55,9 @@ def labels_in(source: Any, name: str, options: ReadOptions) -> list[Label]:
             Cells.of(table, chunk.frame[column] if column else absent, chunk.rows) for column in own.values()
         )
         columns = _texts(text, numbers=True), _times(start), _times(end), _texts(machine, numbers=False)
-        for row, *cells in zip(chunk.rows, *columns, strict=True):
+        for row, label, first, last, where in zip(chunk.rows, *columns, strict=True):
             try:
-                labels += [label_of(*cells)] if cells[0] != "" else []
+                labels += [label_of(label, first, last, where)] if label != "" else []
             except Malformed as fault:
                 raise InputError(f"{table.source}, row {row}: {fault}. Correct it.") from None
         if len(labels) > _MOST:

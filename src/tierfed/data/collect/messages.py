@@ -19,10 +19,11 @@ from tierfed.data.collect.readings import (
     moment_of,
     name_of,
     now,
+    text_of,
     value_of,
 )
 from tierfed.data.collect.settings import Settings
-from tierfed.data.words import number_text, quoted
+from tierfed.data.words import quoted
 
 MAX_PAYLOAD = 2**20
 _DEEPEST = 8
@@ -92,7 +93,7 @@ class Decoder:
                     record if isinstance(record, dict) else {"value": record}, place, haul
                 ):
                     haul.faults.append(f"{quoted(topic)}: {why}")
-            except Malformed as fault:
+            except (Malformed, RecursionError) as fault:
                 haul.faults.append(f"{quoted(topic)}: {fault}")
         return self._arrival != before
 
@@ -105,7 +106,7 @@ class Decoder:
         else:
             moment = self._arrival = max(now(), self._arrival + 1)
         if (named := record.pop(MACHINE, None)) is not None and not machine:
-            machine = str(named)
+            machine = text_of(value_of(named))
         machine, until = machine and name_of(machine), record.pop(UNTIL, None)
         if self._label:  # It keeps its name under any topic.
             marks = {key: record.pop(key) for key in list(record) if key_of(key[:300]) == self._label}
@@ -119,9 +120,7 @@ class Decoder:
                     continue
                 if (last := moment if until is None else moment_of(until, self._zone)) < moment:
                     raise Malformed("a label ends before it starts")
-                haul.labels.append(
-                    (machine, moment, last, value if isinstance(value, str) else number_text(value))
-                )
+                haul.labels.append((machine, moment, last, text_of(value)))
             except Malformed as fault:
                 yield fault
 

@@ -5,6 +5,7 @@ import select
 import socket
 import ssl
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from tierfed.core.errors import InputError, TierfedError
@@ -78,6 +79,7 @@ class Mqtt(Source):
         self._haul, self._unacknowledged, self._messages = Haul(), list[int](), 0
         self._receipts: dict[int, bytes] = {}
         self._failure: TierfedError | None = None
+        self._writing: Future[list[int]] | None = None
         self._admitted = False
         client = client_for(self.settings, self._id, lasting=True)
         client.on_connect, client.on_subscribe = self._on_connect, self._on_subscribe
@@ -85,7 +87,8 @@ class Mqtt(Source):
         client.on_socket_register_write = lambda *_: None  # `_pump` does the writing.
         try:
             self._connect(client)
-            self._pump(client)
+            with ThreadPoolExecutor(1) as disk:
+                self._pump(client, disk)
             client.disconnect()
             client.loop_write()
         finally:
@@ -109,12 +112,13 @@ class Mqtt(Source):
         except (ssl.SSLError, ConnectionResetError) as error:
             raise TierfedError(f"TLS failed ({error}). Check that this port speaks TLS") from error
 
-    def _pump(self, client: paho.Client) -> None:
+    def _pump(self, client: paho.Client, disk: ThreadPoolExecutor) -> None:
+        """Reading goes on during a commit, so that a slow disk does not hold up predictions."""
         connection: Any = client.socket()
         oldest = 0.0
         while not self.stop.is_set():
             buffered = isinstance(connection, ssl.SSLSocket) and connection.pending()
-            wait = 0 if buffered else _LULL if self._messages else 0.2
+            wait = 0 if buffered else _LULL if self._messages or self._writing else 0.2
             ready = select.select([connection], [connection] * client.want_write(), [], wait)[0] or buffered
             oldest = oldest if self._messages else time.monotonic()
             seen, before = len(self._haul.readings), -1
@@ -122,30 +126,38 @@ class Mqtt(Source):
                 client.loop_read()
             if len(self._haul.readings) > seen:
                 self.watch(self._haul.readings[seen:])
-            broken = client.socket() is None
-            if self._messages and (broken or not ready or self._full or time.monotonic() - oldest > _OLDEST):
-                self._settle(client)
-            if self._failure:
-                raise self._failure
-            if broken or client.loop_write() or client.loop_misc() or client.socket() is None:
-                hint = (
-                    ""
-                    if self._admitted
-                    else " at once. Check the port, and whether it needs TLS or mqtt_cert"
-                )
-                raise TierfedError(f"the connection was lost{hint}")
-        self._settle(client)
+            if self._full or (self._writing and self._writing.done()):
+                self._acknowledge(client)
+            if not self._writing and (not ready or self._full or time.monotonic() - oldest > _OLDEST):
+                self._write(disk)
+            if self._failure or client.socket() is None or client.loop_write() or client.loop_misc():
+                break
+        self._acknowledge(client)
+        self._write(disk)
+        self._acknowledge(client)
+        if not self.stop.is_set():
+            hint = " at once. Check the port, and whether it needs TLS or mqtt_cert" * (not self._admitted)
+            raise self._failure or TierfedError(f"the connection was lost{hint}")
 
     @property
     def _full(self) -> bool:
         haul = self._haul
         return self._messages >= _MOST_MESSAGES or len(haul.readings) + len(haul.faults) >= _MOST_READINGS
 
-    def _settle(self, client: paho.Client) -> None:
-        self.commit(self._haul)
-        for packet in self._unacknowledged:
+    def _write(self, disk: ThreadPoolExecutor) -> None:
+        def write(haul: Haul, packets: list[int]) -> list[int]:
+            self.commit(haul)
+            return packets
+
+        if self._messages:
+            self._writing = disk.submit(write, self._haul, self._unacknowledged)
+            self._haul, self._unacknowledged, self._messages = Haul(), [], 0
+
+    def _acknowledge(self, client: paho.Client) -> None:
+        """Waits for the commit under way. If that failed the session ends, and the broker sends it all again."""
+        for packet in self._writing.result() if self._writing else ():
             client.ack(packet, 1)
-        self._haul, self._unacknowledged, self._messages = Haul(), [], 0
+        self._writing = None
 
     def _on_connect(
         self, client: paho.Client, userdata: Any, flags: Any, reason: Any, properties: Any
@@ -183,7 +195,7 @@ class Mqtt(Source):
         if self.settings.predict and topic.startswith(self._own):
             return
         readings, labels = len(haul.readings), len(haul.labels)
-        if not self._decoder.decode(topic, message.payload, haul):
+        if not self._decoder.decode(topic, bytes(message.payload), haul):
             return
         # Without a time of its own, a repeat is known by its packet's number. Repeats come first in a session.
         digest = hashlib.blake2b(topic.encode() + b"\0" + message.payload, digest_size=8).digest()

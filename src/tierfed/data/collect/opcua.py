@@ -10,18 +10,32 @@ from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from tierfed.core.errors import InputError, TierfedError
 from tierfed.core.extras import needed
-from tierfed.data.collect.readings import Haul, Malformed, as_datetime, moment_of, name_of, now, value_of
+from tierfed.data.collect.readings import (
+    Haul,
+    Malformed,
+    as_datetime,
+    moment_of,
+    name_of,
+    now,
+    text_of,
+    value_of,
+)
 from tierfed.data.collect.settings import SECOND, Settings
 from tierfed.data.collect.source import Refused, Source
-from tierfed.data.words import name_key, number_text, quoted
+from tierfed.data.words import name_key, quoted
 
 with needed("opcua"):
-    from asyncua import Client, Node, ua
+    from asyncua import ua
+    from asyncua.client.client import Client
+    from asyncua.common.node import Node
     from asyncua.common.subscription import Subscription
     from asyncua.crypto import cert_gen, security_policies, uacrypto
+    from asyncua.ua.object_ids import ObjectIds
+    from asyncua.ua.uaerrors._base import UaError, UaStatusCodeError
 
 _TIMEOUT = 10
 _QUEUE = 1_000  # Samples of one variable that the server keeps between two deliveries.
@@ -42,7 +56,7 @@ def _own_certificate(settings: Settings) -> tuple[Path, Path]:
         key, host = cert_gen.generate_private_key(), socket.gethostname()
         names = [x509.UniformResourceIdentifier(f"urn:{host}:tierfed"), x509.DNSName(host)]
         made = cert_gen.generate_self_signed_app_certificate(
-            key, "tierfed", {}, names, [x509.ExtendedKeyUsageOID.CLIENT_AUTH], days=3650
+            key, "tierfed", {}, names, [ExtendedKeyUsageOID.CLIENT_AUTH], days=3650
         )
         key_file.touch(mode=0o600)
         key_file.write_bytes(cert_gen.dump_private_key_as_pem(key))
@@ -50,8 +64,8 @@ def _own_certificate(settings: Settings) -> tuple[Path, Path]:
     return certificate, key_file
 
 
-def _loaded(path: str | Path) -> uacrypto.CertProperties:
-    content = Path(path).read_bytes()
+def _loaded(path: Path) -> uacrypto.CertProperties:
+    content = path.read_bytes()
     return uacrypto.CertProperties(content, "pem" if b"-----BEGIN" in content else "der")
 
 
@@ -83,7 +97,7 @@ class OpcUa(Source):
                 self._wanted.append(
                     (machine and name_of(machine), name_of(name), ua.NodeId.from_string(node))
                 )
-            except (Malformed, ua.UaError) as error:
+            except (Malformed, UaError) as error:
                 raise InputError(f"Write the node {quoted(text)} like heat=ns=2;s=Press.Heat.") from error
         if len({(machine, name_key(name)) for machine, name, _ in self._wanted}) < len(self._wanted):
             raise InputError("Two nodes have the same name. Give each its own, or a MACHINE/ in front.")
@@ -94,7 +108,7 @@ class OpcUa(Source):
     def session(self) -> None:
         try:
             asyncio.run(self._session())
-        except ua.UaError as error:
+        except UaError as error:
             name, own = type(error).__name__, self._certificate[0] if self._certificate else "this client"
             advice = next((text.format(own) for word, text in _ADVICE.items() if word in name), None)
             if advice or "endpoints" in str(error) or "certificate" in str(error):
@@ -102,10 +116,6 @@ class OpcUa(Source):
                     f"{self.name} refused the connection: {error}. {advice or _UNTRUSTED.format(own)}."
                 ) from None
             raise TierfedError(str(error) or name) from error
-        except (TierfedError, OSError):
-            raise
-        except Exception as error:  # The library lets through whatever a strange answer makes it raise.
-            raise TierfedError(repr(error)) from error
 
     async def _client(self) -> Client:
         settings, client = self.settings, Client(self.name, _TIMEOUT, watchdog_intervall=_TIMEOUT / 2)
@@ -113,7 +123,7 @@ class OpcUa(Source):
         client.session_timeout = 60_000  # A small server has few sessions, and a killed collector leaves one.
         if self._certificate and settings.opcua_server_cert:
             try:
-                own, key, server = map(_loaded, (*self._certificate, settings.opcua_server_cert))
+                own, key, server = map(_loaded, (*self._certificate, Path(settings.opcua_server_cert)))
                 extensions = (await uacrypto.load_certificate(own.path_or_content, own.extension)).extensions
                 names = extensions.get_extension_for_class(x509.SubjectAlternativeName).value
                 client.application_uri = names.get_values_for_type(x509.UniformResourceIdentifier)[0]
@@ -174,7 +184,7 @@ class OpcUa(Source):
         subscription.source = self
         await subscription.init()
         results = await subscription.subscribe_data_change(
-            list(self._places), queuesize=_QUEUE, sampling_interval=period
+            list(self._places), queuesize=_QUEUE, sampling_interval=ua.Double(period)
         )
         for node, result in zip(self._places, results, strict=True):
             if isinstance(result, ua.StatusCode):
@@ -186,13 +196,13 @@ class OpcUa(Source):
     async def _clock(self, client: Client) -> int:
         """Readings bear the server's time, so values that are repeated here must too."""
         try:
-            return moment_of(await client.get_node(ua.ObjectIds.Server_ServerStatus_CurrentTime).read_value())
-        except (Malformed, ua.UaStatusCodeError):
+            return moment_of(await client.get_node(ObjectIds.Server_ServerStatus_CurrentTime).read_value())
+        except (Malformed, UaStatusCodeError):
             return now()
 
     async def _catch_up(self, node: Node, since: int | None = None) -> None:
         since = self.intake.newest(*self._places[node][0]) if since is None else since
-        with contextlib.suppress(ua.UaStatusCodeError):  # Many servers keep no history.
+        with contextlib.suppress(UaStatusCodeError):  # Many servers keep no history.
             while since and not self.stop.is_set():
                 span = as_datetime(since + 1), as_datetime(now() + 3600 * SECOND)
                 found = await node.read_raw_history(*span, _HISTORY_AT_ONCE, return_bounds=False)
@@ -229,7 +239,7 @@ class OpcUa(Source):
             value = value_of(given.Text if isinstance(given, ua.LocalizedText) else given)
             for machine, name in self._places[node]:
                 if name_key(name) == label:
-                    text = value if isinstance(value, str) else number_text(value)
+                    text = text_of(value)
                     self._haul.labels.append(
                         (machine, moment, moment + round(self.settings.hold * SECOND), text)
                     )

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from tierfed.data.collect.settings import SECOND
-from tierfed.data.words import name_key, quoted, tidy
+from tierfed.data.words import name_key, number_text, quoted, tidy
 
 TIME, MACHINE, UNTIL = "time", "machine", "until"
 MAX_TEXT = 256
@@ -83,6 +83,10 @@ def value_of(given: Any) -> Value:
     if not -_LARGEST < given < _LARGEST:
         raise Malformed("a number is NaN, or beyond 1e100")
     return float(given)
+
+
+def text_of(value: Value) -> str:
+    return value if isinstance(value, str) else number_text(value)
 
 
 @lru_cache(maxsize=4096)

@@ -11,7 +11,8 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from tierfed.core.data_options import Names, Options, listed
 from tierfed.core.errors import InputError
-from tierfed.core.job import Location, read_toml, validated
+from tierfed.core.job import read_toml, validated
+from tierfed.core.watch_options import Location
 
 SECOND = 1_000_000  # Times are whole microseconds since 1970.
 _YEAR = 366 * 86_400

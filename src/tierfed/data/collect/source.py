@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from tierfed.core.errors import InputError, TierfedError
+from tierfed.core.errors import InputError
 from tierfed.data.collect.intake import Intake
 from tierfed.data.collect.readings import Haul, Reading
 from tierfed.data.collect.settings import Settings
@@ -41,7 +41,9 @@ class Source:
         while not self.stop.is_set():
             try:
                 self.session()
-            except (TierfedError, OSError) as error:
+            except (
+                Exception
+            ) as error:  # The libraries let through whatever a strange answer makes them raise.
                 if isinstance(error, Refused) and not self._worked:
                     raise
                 reason = str(getattr(error, "strerror", None) or error).rstrip(".") or "no answer in time"

@@ -56,6 +56,12 @@ def is_store(path: Path) -> bool:
     return False
 
 
+def identity_of(path: Path) -> str:
+    """Drawn when the store was made, so that a privacy ledger knows it however its readings change."""
+    with Store(path) as store:
+        return store.identity
+
+
 class Store:
     def __init__(self, path: Path, layout: Layout | None = None) -> None:
         """With `layout`, the store is made if need be."""
@@ -147,7 +153,9 @@ class Store:
         """The rows of a stretch of whole windows. `carried` is moved on from its start to its end."""
         step, texts, series = self.layout.step, self.text_columns(), self.series(start, stop)
         sensors: defaultdict[str, list[tuple[str, Array, Array]]] = defaultdict(list)
-        for channel, machine, name in self.db.execute("SELECT id, machine, name FROM channels"):
+        channels = self.db.execute("SELECT id, machine, name FROM channels").fetchall()
+        active = {machine for channel, machine, _ in channels if channel in series}
+        for channel, machine, name in (one for one in channels if one[1] in active):
             times, values = series.get(channel, ([], []))
             if channel in carried:
                 times, values = [carried[channel][0], *times], [carried[channel][1], *values]

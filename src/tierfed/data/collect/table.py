@@ -102,7 +102,7 @@ def _labels(store: Store, machine: str, starts: Ids) -> Array:
         labels[starts + layout.step <= now() - round(layout.label_wait * SECOND)] = layout.unlabelled
     query = "SELECT first, last, label FROM labels WHERE machine IN (?, '') ORDER BY rowid"
     if found := store.db.execute(query, (machine,)).fetchall():
-        first, last = np.array([span[:2] for span in found]).T
+        first, last = (np.array([span[end] for span in found], np.int64) for end in (0, 1))
         stop = np.searchsorted(starts, last, side="right")
         start = np.searchsorted(starts, first - layout.step, side="right")
         if not layout.every and len(starts):

@@ -90,6 +90,8 @@ class StandingJob:
         self._job = orders.job.filled(holdout=0.2)
         self._name = re.sub(r"[^0-9a-z]+", "-", self._folder.name.lower()).strip("-")[:80] or "model"
         job, total = before_reading(self._job), orders.total_epsilon
+        if job.personalize_epochs:
+            raise InputError("A standing job validates only the shared model. Leave out personalize_epochs.")
         if job.method in SPLIT_METHODS:
             raise InputError(
                 "A standing job compares two whole models, which a split one is not. Use fedavg."
