@@ -9,6 +9,7 @@ from torch import nn
 
 import tierfed
 from tierfed.core.data_options import DataOptions
+from tierfed.core.events import RoundEnded
 from tierfed.data.load import load
 from tierfed.privacy import guard
 
@@ -49,6 +50,9 @@ def test_sites_without_labels_agree_a_threshold_and_the_export_matches(tmp_path)
     alarms, faulty = (found["prediction"] == "anomaly").to_numpy(), (new["state"] == "leak").to_numpy()
     assert 0.025 < alarms[~faulty].mean() < 0.075 and alarms[faulty].mean() > 0.95
     assert result.evaluate(new)["metrics"]["alarm_rate"] == pytest.approx(alarms.mean())
+    assert result.evaluate(new, label="state")["metrics"]["recall"] == pytest.approx(alarms[faulty].mean())
+    with pytest.raises(tierfed.InputError, match="Check label and negative"):
+        result.evaluate(new, label="state", negative="fine")
 
     odd = pl.concat(
         [
@@ -133,6 +137,24 @@ def test_signals_go_from_a_log_to_onnx_with_no_tuning(tmp_path):
     rows = np.lib.stride_tricks.sliding_window_view(new["shake"].to_numpy(), 32)[::8, None].copy()
     np.testing.assert_allclose(
         exported(tmp_path / "run", rows)[1][:, 1], found["probability_worn"], atol=1e-4
+    )
+
+
+def test_a_run_on_signals_resumes_to_the_same_model(tmp_path):
+    motors(0, 1500).with_columns(shift=pl.Series(["day", "night"] * 750)).write_csv(
+        log := tmp_path / "log.csv"
+    )
+    options = {"label": "state", "window": 16, "task": "anomaly", "rounds": 3}
+
+    def stop(event):
+        if isinstance(event, RoundEnded):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        tierfed.train(log, out=tmp_path / "run", on_event=stop, **options)
+    assert (
+        tierfed.train(resume=tmp_path / "run").summary["details"]
+        == tierfed.train(log, **options).summary["details"]
     )
 
 

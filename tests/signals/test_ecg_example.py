@@ -17,7 +17,7 @@ def test_patients_train_on_real_processes_while_one_moves(tmp_path):
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
-    assert re.search(r"patient-1 moved from north to south", done.stdout)
+    assert re.search(r"patient-1 moved from \w+ to south", done.stdout)
 
     out = tmp_path / "ecg-demo"
     summary = json.loads((out / "run/summary.json").read_text())

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import tierfed
 from tierfed.core.data_options import DataOptions
 from tierfed.core.errors import InputError
+from tierfed.data.identity import identities
 from tierfed.data.load import load
 from tierfed.data.signals.grid import latest
 from tierfed.data.windows import packed, unpacked
@@ -94,6 +95,15 @@ def test_an_array_is_read_as_the_table_is(tmp_path):
     np.savez(tmp_path / "s.npz", x=table["a", "b"].to_numpy().T, **arrays)
     found = everything(read(tmp_path / "s.npz", label=None, window="1s", sample_rate=10))
     np.testing.assert_allclose(found[0], everything(read(table, window=10))[0], atol=1e-6)
+
+
+def test_windows_that_are_cut_already_are_held_out_by_subject(tmp_path):
+    x = np.random.default_rng(0).normal(size=(50, 2, 12))
+    np.savez(path := tmp_path / "s.npz", x=x, y=np.arange(50) % 2, subject=np.arange(50) // 10)
+    loaded = read(path, label=None, holdout_by="subject", sample_rate=50)
+    np.testing.assert_allclose(everything(loaded)[0], x, atol=1e-9)
+    assert len(loaded.fleet.holdout.rows) == 10 and len(set(loaded.fleet.holdout.rows // 10)) == 1
+    assert loaded.fingerprints == identities([path], DataOptions())
 
 
 @given(

@@ -68,6 +68,13 @@ def test_a_folder_an_archive_and_a_record_are_one_data_set(tmp_path):
     assert identities([header], DataOptions()) == windows(header, True, window="0.5s")[0].fingerprints
 
 
+def test_the_segments_of_a_long_record_are_one_record(tmp_path):
+    write(tmp_path, "one"), write(tmp_path, "two")
+    (tmp_path / "long.hea").write_text("long/2 2 200 8400\none 4200\ntwo 4200\n")
+    found = tierfed.inspect(tmp_path, task="anomaly", window="1s", stride="1s")
+    assert found["rows"] == 42 and "1 subject" in found["read_as"]
+
+
 def test_damaged_and_unfit_records_are_refused(tmp_path):
     header = write(tmp_path / "db", "a")
     schema = windows(header)[0].schema
@@ -100,7 +107,10 @@ def test_a_model_reads_new_people_with_or_without_annotations(tmp_path):
     result = tierfed.train(tmp_path / "db", test_subjects="p3", rounds=10)
     assert result.summary["devices"] == 3 and result.summary["details"]["by_class"]["V"]["f1"] > 0.9
     marked = result.predict(tmp_path / "db/p3")
-    assert marked["sample"].to_list() == wfdb.rdann(str(tmp_path / "db/p3"), "atr").sample.tolist()
+    assert (
+        marked["sample"].to_list()
+        == wfdb.read_annotations(tmp_path / "db/p3", annotator="atr").sample.tolist()
+    )
 
     (tmp_path / "db/p3.atr").unlink()
     found = result.predict(tmp_path / "db/p3").join_asof(

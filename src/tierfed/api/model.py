@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from tierfed.core.arrays import Array
-from tierfed.core.data_options import ReadOptions
+from tierfed.core.data_options import DataOptions, ReadOptions
 from tierfed.core.errors import InputError
 from tierfed.core.job import validated
 from tierfed.core.runs import replacing
+from tierfed.data.labels import NORMAL
 from tierfed.data.schema import Schema
 from tierfed.data.stream import Batch, batches
 from tierfed.learn.answers import Answers
@@ -55,8 +56,31 @@ class Model:
             raise InputError("The Dataset is empty. Give one with rows.")
         return batches(source, self.schema, validated(ReadOptions, options), labelled=labelled)
 
-    def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:
-        """`{"metrics": ..., "baseline": ..., "rows": ...}` on labelled data, and `by_class` for many classes."""
+    def _labelled_by(self, label: str | None, negative: Any) -> "Model":
+        schema = self.schema
+        if schema.task != "anomaly":
+            raise InputError(
+                "This model reads the label that it was trained on. Leave out label and negative."
+            )
+        normal = validated(DataOptions, {"negative": negative}).negative or schema.negative or NORMAL
+        return replace(
+            self, schema=schema.model_copy(update={"label": label or schema.label, "negative": normal})
+        )
+
+    def evaluate(
+        self, data: Any, *, label: str | None = None, negative: Any = None, **options: Any
+    ) -> dict[str, Any]:
+        """`{"metrics": ..., "baseline": ..., "rows": ...}` on labelled data, and `by_class` for many classes.
+
+        An anomaly detector may have trained without a label, so it takes `label` and `negative` here too.
+        """
+        if label or negative is not None:
+            found = self._labelled_by(label, negative).evaluate(data, **options)
+            if "roc_auc" not in found["metrics"]:
+                raise InputError(
+                    "The label does not show both normal rows and others. Check label and negative."
+                )
+            return found
         scores = self._answers.score(self._batches(data, options, labelled=True))
         found = {"metrics": scores.metrics, "baseline": scores.baseline, "rows": scores.details.get("rows")}
         return found | each_class(self.schema, scores)

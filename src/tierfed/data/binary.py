@@ -117,12 +117,13 @@ def read_npz(path: Path) -> tuple[Stored, Stored | None]:
 
 
 def identity(path: Path) -> str:
-    """What `Stored.fingerprint` gives for an .npz file, also if it holds a signal."""
-    arrays = named_arrays(path, ("x", "y"))
+    """The fingerprint of an .npz file, also of a signal whose labels do not run along its first axis."""
     try:
-        return _checked(str(path), arrays["x"], arrays.get("y")).fingerprint()
-    except InputError:  # Its labels do not run along its first axis.
-        return Stored(str(path), arrays["x"], None).fingerprint()
+        return read_npz(path)[0].fingerprint()
+    except InputError:
+        if (x := named_arrays(path, ["x"]).get("x")) is None:
+            raise
+        return _checked(str(path), x, None).fingerprint()
 
 
 def read_idx(path: Path) -> tuple[Stored, Stored | None] | None:

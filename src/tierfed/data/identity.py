@@ -4,11 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from tierfed.core.data_options import DataOptions, ReadOptions
+from tierfed.data import binary
 from tierfed.data.corpus import Request
 from tierfed.data.load import read
+from tierfed.data.sources import kind_of, path_of
 
 
 def identities(sources: Sequence[Any], options: ReadOptions) -> list[str]:
     """The fingerprints under which a privacy ledger knows `sources`."""
+    paths = [path for source in sources if kind_of(source) == "array" and (path := path_of(source))]
+    if paths and len(paths) == len(sources):
+        return list(map(binary.identity, paths))
     reading = DataOptions(**{name: getattr(options, name) for name in ReadOptions.model_fields})
     return read(sources, None, Request(reading, needs_label=False)).fingerprints()

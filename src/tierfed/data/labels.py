@@ -18,7 +18,7 @@ NO_LABEL = -1  # The row's label is missing. For a regression that is NaN.
 UNSEEN = -2  # The row's class is not one of the model's, so no prediction can be right.
 MAX_CLASSES = 10_000
 _MAX_AUTO_CLASSES = 20
-_NORMAL = {"0", "no", "false", "normal", "ok", "benign", "healthy", "good"}
+NORMAL = ("0", "no", "false", "normal", "ok", "benign", "healthy", "good")
 
 
 def tally(codes: Ids, count: int) -> Ids:
@@ -108,7 +108,7 @@ def _draft_classes(schema: Schema, parts: Sequence[Labels], request: Request) ->
                 f"The labels are {listing(classes, 20)}."
             )
     if request.anomaly:
-        normal = options.negative or tuple(c for c in classes if fold(c) in _NORMAL)
+        normal = options.negative or tuple(c for c in classes if fold(c) in NORMAL)
         if not normal:
             raise InputError(
                 f"Say which labels mean normal, with --negative. The labels are {listing(classes, 20)}."

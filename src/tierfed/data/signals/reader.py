@@ -1,5 +1,6 @@
 """Reads any source of signals as windows, to train on or to predict."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -76,6 +77,13 @@ def read(sources: Sequence[Any], test: Any, request: Request) -> Corpus:
         notices += ["A record is one window, and windows overlap: a reading is in several records."] * shared
     elif idle := sorted(set(range(len(own))) - set(made.x.recordings.tolist())):
         notices.append(f"Warning: {listing(recordings[at].subject for at in idle)} gave no window.")
+    if schema.task == "classify" and made.y is not None and signal.stride and not request.private:
+        read = set().union(*(np.unique(each.labels) for each in recordings if each.labels is not None))
+        if lost := [schema.classes[label] for label in sorted(read - set(np.unique(made.y))) if label >= 0]:
+            notices.append(
+                f"Warning: {listing(lost)} is the commonest label of no window. Use a shorter --window, or "
+                "--negative, under which one reading marks a window."
+            )
     timeline = Timeline(made.x, recordings, made.spans)
     by = [recording.group for recording in recordings if recording.group is not None]
 
@@ -107,6 +115,9 @@ def batches(data: Any, schema: Schema, options: ReadOptions, *, labelled: bool) 
     request = Request(DataOptions(**dict(options)), schema=schema, needs_label=False)
     source = _open([data], None, request, labelled=labelled)
     made = _cut(source, range(len(source.recordings)), "The data")
+    for notice in request.notices:
+        if notice.startswith("Warning"):
+            logging.getLogger("tierfed").warning("%s", notice)
     x, step = Scaled(made.x, schema), batch_rows(schema.shape)
     bounds = np.searchsorted(made.x.recordings, np.arange(len(source.recordings) + 1))
     for recording, first, stop in zip(source.recordings, bounds, bounds[1:], strict=False):

@@ -132,14 +132,18 @@ def _records(number: int, source: Any, annotator: str) -> list[_Record]:
     with _headers(path) as found:
         headers = {}
         for file in found:
+            if "::" in str(file.absolute()):  # The library would take it for a chain of URLs.
+                raise InputError(f"The path of {file.name} in {path} has '::' in it. Rename it.")
             with reading(f"{file.name} in {path}", *_DAMAGE):
-                headers[file] = wfdb.rdheader(str(file.absolute().with_suffix("")))
+                headers[file] = wfdb.read_header(file.absolute())
         # The segments of a long record have headers of their own.
         parts = {
-            file.parent / f"{name}.hea" for file, h in headers.items() for name in getattr(h, "seg_name", ())
+            file.parent / f"{part.name}.hea"
+            for file, h in headers.items()
+            for part in getattr(h, "segments", ())
         }
         whole = [file for file in found if file not in parts]
-        grid.check_size(sum((headers[f].sig_len or 0) * headers[f].n_sig for f in whole), str(path))
+        grid.check_size(sum((headers[f].n_frames or 0) * headers[f].n_signals for f in whole), str(path))
         records = []
         for file, name in zip(whole, unique([file.stem for file in whole]), strict=True):
             with reading(f"record {name} in {path}", *_DAMAGE):
@@ -151,7 +155,7 @@ def _records(number: int, source: Any, annotator: str) -> list[_Record]:
 
 def _record(wfdb: Any, number: int, name: str, header: Path, annotator: str) -> _Record:
     stem = str(header.absolute().with_suffix(""))
-    record = wfdb.rdrecord(stem, return_res=32)
+    record = wfdb.read_record(stem, layout="uniform", resolution=32).to_legacy_record()
     if record.p_signal is None or len(record.p_signal) < 2 or not record.fs > 0:
         raise ValueError("it holds no signal")
     names = unique([lead or f"signal{at}" for at, lead in enumerate(record.sig_name, 1)], fold)
@@ -161,7 +165,7 @@ def _record(wfdb: Any, number: int, name: str, header: Path, annotator: str) -> 
     }
     length, beats = len(record.p_signal), None
     if header.with_suffix(f".{annotator}").is_file():
-        marks = wfdb.rdann(stem, annotator)
+        marks = wfdb.read_annotations(stem, annotator=annotator)
         seconds, symbols = marks.sample / (marks.fs or record.fs), np.array(marks.symbol, str)
         kept = np.flatnonzero(
             np.isin(symbols, list(_CLASS_OF)) & (seconds >= 0) & (seconds * record.fs < length)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import polars as pl
 
 from tierfed.core.arrays import Floats, Ids
 from tierfed.core.data_options import SECONDS, Partition
@@ -19,6 +18,7 @@ from tierfed.data.corpus import Request
 from tierfed.data.schema import Column, Schema, Signal
 from tierfed.data.signals import grid
 from tierfed.data.signals.cutting import Recording, Source, sizes
+from tierfed.data.signals.stored import framed
 from tierfed.data.sources import device_names, kind_of, path_of
 from tierfed.data.tables import draft, sites
 from tierfed.data.tables.cells import Cells
@@ -39,13 +39,48 @@ Clock = Callable[[Floats], Any]  # Writes seconds as the table does.
 
 
 def read(sources: Sequence[Any], test: Any, request: Request, *, labelled: bool) -> Source:
-    options, given, notices = request.options, request.schema, request.notices
+    options = request.options
     if options.annotator or options.beat_classes:
         raise InputError("annotator and beat_classes are for WFDB records. Leave them out.")
-    names, prints = [*device_names(sources), *["test"] * (test is not None)], None
+    names = [*device_names(sources), *["test"] * (test is not None)]
     if kind_of(sources[0]) == "array":
-        sources, test, request, prints = _as_frames(sources, test, request)
-        options = request.options
+        return _arrays([*sources, *[test] * (test is not None)], len(sources), names, request, labelled)
+    if not (request.schema or options.window or options.time_column):
+        raise InputError(
+            "These options are for signals. To read a table as one, give --window or --time-column."
+        )
+    return _tables(sources, test, names, request, labelled)
+
+
+def _arrays(every: Sequence[Any], count: int, names: list[str], request: Request, labelled: bool) -> Source:
+    options, given, paths = request.options, request.schema, [Path(path_of(source) or "") for source in every]
+    rate = given.signal.rate if given and given.signal else options.sample_rate or 1
+    parts = [framed(path, rate) for path in paths]
+    frames, first = [part.frame for part in parts], parts[0]
+    label = "y" if any("y" in frame.columns for frame in frames) else None
+    if not label and request.needs_label and not request.anomaly:
+        raise InputError(f"{paths[0]} has no labels. Add an array y, or use --task anomaly.")
+    chosen = {"label": label} | {f"{n}_column": n for n in ("time", "subject") if n in first.frame.columns}
+    options = options.model_copy(update=chosen | {"window": options.window or str(first.length or _WINDOW)})
+    test = frames[count] if len(frames) > count else None
+    source = _tables(frames[:count], test, names, replace(request, options=options), labelled)
+    recordings = [
+        replace(each, keys=partial(_row_keys, parts[each.source].period / rate))
+        if parts[each.source].length
+        else each
+        for each in source.recordings
+    ]
+    return replace(
+        source, recordings=recordings, fingerprints=lambda: list(map(binary.identity, paths[:count]))
+    )
+
+
+def _row_keys(period: float, starts: Floats, ends: Floats) -> dict[str, Any]:
+    return {"row": (ends // period).astype(np.int64).tolist()}
+
+
+def _tables(sources: Sequence[Any], test: Any, names: list[str], request: Request, labelled: bool) -> Source:
+    options, given, notices = request.options, request.schema, request.notices
     inner = given and given.model_copy(update={"kind": "table", "signal": None})
     plain = options.model_copy(update={"partition": "iid"})
     reading = Reading(sources, test, replace(request, options=plain, schema=inner), labelled=labelled)
@@ -70,7 +105,7 @@ def read(sources: Sequence[Any], test: Any, request: Request, *, labelled: bool)
     if others:
         notices.append(f"Left out {listing(others)}: a channel must hold numbers.")
     parts = [
-        (corpus.x[np.arange(a, b)], None if corpus.y is None else corpus.y[a:b])
+        (np.asarray(corpus.x)[a:b], None if corpus.y is None else corpus.y[a:b])
         for a, b in pairwise(np.cumsum([0, *corpus.sizes]))
     ]
     recordings: list[Recording] = []
@@ -115,7 +150,7 @@ def read(sources: Sequence[Any], test: Any, request: Request, *, labelled: bool)
         found["left_out"] += [{"name": name, "why": "a channel must hold numbers"} for name in others]
         return found | {"columns": [column for column in found["columns"] if column["name"] not in others]}
 
-    return Source(schema, recordings, prints or corpus.fingerprints, facts)
+    return Source(schema, recordings, reading.identities, facts)
 
 
 def _choose(reading: Reading, by: str | None) -> tuple[str | None, str | None]:
@@ -219,44 +254,3 @@ def _check_repeats(recordings: Sequence[Recording], schema: Schema, request: Req
             )
     if total and not request.private:
         request.notices.append(f"Averaged {counted(total, 'reading')} with another at the same time.")
-
-
-def _as_frames(
-    sources: Sequence[Any], test: Any, request: Request
-) -> tuple[list[pl.DataFrame], pl.DataFrame | None, Request, Callable[[], list[str]]]:
-    paths = [Path(path_of(source) or "") for source in [*sources, *[test] * (test is not None)]]
-    frames = [_frame(path) for path in paths]
-    label = "y" if any("y" in frame.columns for frame in frames) else None
-    if not label and request.needs_label and not request.anomaly:
-        raise InputError(f"{paths[0]} has no labels. Add an array y, or use --task anomaly.")
-    named = {"label": label} | {f"{n}_column": n for n in ("time", "subject") if n in frames[0].columns}
-    return (
-        frames[: len(sources)],
-        None if test is None else frames[-1],
-        replace(request, options=request.options.model_copy(update=named)),
-        lambda: [binary.identity(path) for path in paths[: len(sources)]],
-    )
-
-
-def _frame(path: Path) -> pl.DataFrame:
-    """x as [time], or as [time, channels] either way round; and y, time and subject for each reading."""
-    arrays = binary.named_arrays(path, ("x", "y", "time", "subject"))
-    x = arrays.pop("x", np.zeros((0, 0, 0)))
-    if x.ndim not in (1, 2) or x.dtype.kind not in "biuf":
-        raise InputError(
-            f"To be cut into windows, {path} needs an array x of numbers, with shape [time] or [time, channels]. "
-            "If its rows are windows already, leave out the options for signals."
-        )
-    x = x[:, None] if x.ndim == 1 else x.T if x.shape[0] < x.shape[1] else x
-    columns = {f"x{number}": channel.astype(np.float64) for number, channel in enumerate(x.T, 1)}
-    for name, values in arrays.items():
-        if values.size not in (1, len(x)) or values.dtype.kind not in "biufSUM":
-            raise InputError(
-                f"{path} has {len(x):,} readings, but {name} of shape {values.shape} and type {values.dtype}. "
-                "Save one number or name for each reading, or one for all."
-            )
-        values = np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values
-        columns[name] = np.resize(
-            values.astype("datetime64[us]") if values.dtype.kind == "M" else values, len(x)
-        )
-    return pl.DataFrame(columns)

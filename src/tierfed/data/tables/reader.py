@@ -65,9 +65,9 @@ class Reading:
             sites.check_alike(self.tables)
             if options.label is None and self.request.needs_label and not self.request.anomaly:
                 raise sites.ask_for_label(first)
-            label = (
-                None if options.label is None else sites.resolve(options.label, "--label", self.names, first)
-            )
+            # For anomalies, the test data alone may have the label.
+            known = sites.all_names(self.tables + self.tests * self.request.anomaly)
+            label = None if options.label is None else sites.resolve(options.label, "--label", known, first)
             slots = self._candidates(label, by)
         inputs = len(slots)
         if label:
@@ -110,7 +110,7 @@ class Reading:
         def fingerprints() -> list[str]:
             # A privacy ledger must know the data again whichever columns a job uses, so those are all read.
             if self.request.private or y is None:
-                return [table.identity or fingerprint.unordered(every_cell(table)) for table in self.tables]
+                return self.identities()
             return [
                 table.identity
                 or fingerprint.unordered(
@@ -133,6 +133,9 @@ class Reading:
             if len(draws) == count
             else None,
         )
+
+    def identities(self) -> list[str]:
+        return [table.identity or fingerprint.unordered(every_cell(table)) for table in self.tables]
 
     def _candidates(self, label: str | None, by: str | None) -> list[Slot]:
         """The columns that may become inputs, sorted by name so that a file's own order does not matter."""
