@@ -22,7 +22,7 @@ _NOT_IN_LITE = {
     **dict.fromkeys(("aiohttp", "sqlalchemy", "starlette", "uvicorn"), "tierfed-lite[edge]"),
     **dict.fromkeys(("dp_accounting", "scipy"), "tierfed-lite[private]"),
 }
-_DEVICE = click.option("--device", metavar="NAME", help="Use this device's personal model.")
+_DEVICE = click.option("--device", metavar="NAME", help="Use this device's personal model. In the field, give its folder.")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -74,6 +74,8 @@ def train(data: tuple[str, ...], resume: str | None, as_json: bool, **options: A
 @cli.command()
 @click.argument("run")
 @click.argument("data", nargs=-1, required=True)
+@click.option("--label", metavar="COLUMN", help="For anomalies: the column that says which rows are normal.")
+@click.option("--negative", metavar="A,B", help="For anomalies: the label values that mean normal.")
 @MODEL
 @_DEVICE
 @JSON

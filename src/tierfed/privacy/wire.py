@@ -182,9 +182,9 @@ class Message:
         return b"".join(self.pieces())
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> Self:
+    def from_bytes(cls, data: Buffer) -> Self:
         """Parse a message of this class or a subclass. Raises `Refused`, whatever is wrong with `data`."""
-        reader = _Reader(memoryview(bytes(data)))
+        reader = _Reader(memoryview(data if _is_buffer(data) else bytes(data)))
         version, kind = reader.take(2)
         require(version == VERSION, f"The message has version {version}; this tierfed reads {VERSION}.")
         found = _KINDS.get(kind)
