@@ -10,13 +10,15 @@ from tierfed.core.data_options import ReadOptions
 from tierfed.core.policy import Policy
 from tierfed.deploy.device.agent import Agent
 from tierfed.deploy.device.holdings import OwnData
-from tierfed.deploy.jobs import cloud_routes, edge_routes
+from tierfed.deploy.jobs import servers
 from tierfed.learn.sources import as_source
 
 
 class Crew(Field):
     def __init__(self, folder):
-        super().__init__(folder, cloud=[cloud_routes.ROUTES], edge=[edge_routes.ROUTES])
+        super().__init__(
+            folder, cloud=servers.cloud_extensions(), edge=servers.edge_extensions(in_cloud=True)
+        )
         self.federation, self.agents, self.said = tierfed.Federation(self.folder), {}, {}
 
     def join(self, data, *, name=None, edge=None, **policy):

@@ -10,10 +10,9 @@ from reference import assert_same, fleet, mlp
 
 import tierfed
 from tierfed.deploy.device.participant import Participant
-from tierfed.deploy.jobs import waking
+from tierfed.deploy.jobs import station, waking
 from tierfed.deploy.jobs.desk import Desk
 from tierfed.deploy.jobs.shelf import StoredJob
-from tierfed.deploy.jobs.workbench import Workbench
 
 DATA, LOCAL = fleet((40, 7, 23, 16)), {"rounds": 3, "batch_size": 8, "lr": 0.1}
 
@@ -274,7 +273,7 @@ def test_everyone_is_still_heard_while_a_server_closes_a_long_step(crew, monkeyp
     waited, polls, hear = [], [], Desk.hear
     monkeypatch.setattr(waking, "_HEAVY", 0)
     monkeypatch.setattr(Desk, "hear", lambda *told: polls.extend(told[2].devices) or hear(*told))
-    for owner, name in ((Workbench, "end_turn"), (StoredJob, "close_step")):
+    for owner, name in ((station, "end_turn"), (StoredJob, "close_step")):
         newest = lambda: max(seen.standing.beat for seen in list(polls))  # noqa: E731
         monkeypatch.setattr(owner, name, until_heard_twice(getattr(owner, name), newest))
     crew.join(DATA[0], allow="plain")

@@ -25,7 +25,6 @@ from tierfed.deploy.jobs.blobs import Transfer
 from tierfed.deploy.jobs.declaring import declare
 from tierfed.deploy.jobs.operating import Jobs
 from tierfed.deploy.jobs.station import Station
-from tierfed.deploy.members.registry import Registry
 from tierfed.deploy.net import errors
 from tierfed.deploy.net.client import Client
 from tierfed.deploy.net.routes import PIECE
@@ -204,7 +203,9 @@ def test_an_idle_edge_s_old_news_does_not_end_a_device_s_job(crew):
     visitor, asking = crew.device(edge=idle.id), Poll(standing=messages.Standing(busy=True))
     visitor.request("POST", "/v1/work", asking.framed())
     station = idle.server.app._routes["POST", "/v1/work"][3].keep(Station)
-    eventually(lambda: station.news and all(task.done() for task in station.uplink._exchanges.values()))
+    eventually(
+        lambda: station.post.position[0] and all(task.done() for task in station.uplink._exchanges.values())
+    )
     id = crew.federation.submit(DATA[0], model=mlp())
     asking = Poll(standing=messages.Standing(job=id, busy=True))
     assert Order.unframed(visitor.request("POST", "/v1/work", asking.framed()))[0].job == id
@@ -265,7 +266,7 @@ def test_a_device_declines_what_it_cannot_trust(crew, offered, monkeypatch, tmp_
 
 def test_a_job_outlasts_the_credential_that_signed_it(crew, offered):
     (pair, offer, blobs), me = offered, Credential.from_bytes(crew.operator.credential)
-    root = Registry(crew.cloud.folder, None).root_key
+    root = Keyring(crew.cloud.folder).root_key()
     old = Credential.issue(root, me.id, Role.OPERATOR, me.name, me.raw_key, 0).to_bytes()
     for name, data in blobs.items():
         Transfer([data]).send(crew.operator.request, f"/v1/jobs/{offer.id}/blobs/{name}")

@@ -1,11 +1,12 @@
 """The device's loop: ask the edge for an order, carry it out, and send the answer with the next asking."""
 
 import contextlib
+import math
 import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -15,13 +16,16 @@ from tierfed.core.policy import Policy, releases
 from tierfed.deploy.device.holdings import Holdings
 from tierfed.deploy.device.participant import Participant
 from tierfed.deploy.device.sender import Sender, forget_secrets
-from tierfed.deploy.jobs.blobs import MAX_BLOB, Transfer, download
+from tierfed.deploy.jobs.blobs import Transfer, download
 from tierfed.deploy.members.membership import FAIL_OVER, Membership
 from tierfed.deploy.net import errors
+from tierfed.deploy.split.joining import participant_for
+from tierfed.deploy.storage.blobs import MAX_BLOB
 from tierfed.privacy.fixed_point import OutOfRange
 from tierfed.privacy.ledger import BudgetSpent
 from tierfed.privacy.wire import Buffer, Refused, require
 from tierfed.protocol.credentials import Role
+from tierfed.protocol.field import cuts
 from tierfed.protocol.field.briefing import Unanswered, offered_job
 from tierfed.protocol.field.messages import (
     INLINE,
@@ -36,7 +40,7 @@ from tierfed.protocol.field.messages import (
     Standing,
     Work,
 )
-from tierfed.protocol.field.patience import HEARTBEAT
+from tierfed.protocol.field.patience import HEARTBEAT, MOST_HOLD
 
 _PATIENCE = 5.0  # For one request. The loop then says what is wrong, and goes on trying.
 _LONGEST_PAUSE = 3.0  # Short enough for the device to stay in sight.
@@ -47,6 +51,7 @@ class _Outgoing:
     work: Work
     transfer: Transfer
     withdrawn: Literal["broken", "unable"] | None = None
+    aside: tuple[int, int] = (0, 0)
 
 
 def _of_the_disk(error: Exception) -> bool:
@@ -79,6 +84,9 @@ class Agent:
         self._outgoing: _Outgoing | None = None
         self._trouble: str | None = None
         self._busy, self._stop = False, threading.Event()
+        self._hold = HEARTBEAT
+        self._asked = math.inf  # When the poll that is under way was sent.
+        self._polls, self._quiet = 0, 0.0  # The edge expects no sign of life before the second.
         self.jobs_ended = 0
 
     def stop(self) -> None:
@@ -121,19 +129,32 @@ class Agent:
     def _standing(self) -> Standing:
         beat = time.time_ns() // 1000  # Read first, so that an older standing never has the later beat.
         return Standing(
-            job=self._job, declined=self._declined, busy=self._busy, trouble=self._trouble, beat=beat
+            job=self._job,
+            declined=self._declined,
+            busy=self._busy,
+            trouble=self._trouble,
+            beat=beat,
+            cut=taken[0].wish if (taken := self._taken) else None,
         )
 
     def _send_standing(self, patience: float = 0) -> None:
         with contextlib.suppress(TierfedError, OSError):
-            self.member.request(
-                "POST", "/v1/work", Poll(standing=self._standing()).framed(), 4, patience=patience
+            polls, standing = self._polls, self._standing()
+            poll = Poll(standing=standing, hold=self._hold, only_beat=not standing.busy)
+            order, _ = Order.unframed(
+                self.member.request("POST", "/v1/work", poll.framed(), 4, patience=patience)
             )
+            if (
+                polls == self._polls
+            ):  # Else the edge may have heard the later call, and expects what it said then.
+                self._quiet = time.monotonic() + max(order.rest, poll.hold - HEARTBEAT)
 
     def _beat(self) -> None:
         where = self._position() if self._position else None
         while not self._stop.wait(HEARTBEAT):
-            if self._busy:
+            # A function answers only when the sum that a poll has completed is done, which may take long.
+            overdue = (now := time.monotonic()) - self._asked > self._hold + HEARTBEAT and self._job
+            if (self._busy or overdue) and now >= self._quiet:
                 self._send_standing(FAIL_OVER + 1)
             with contextlib.suppress(TierfedError, OSError, ValueError):
                 if self._position and where != (where := self._position()):
@@ -156,32 +177,52 @@ class Agent:
     def _reply(self, outgoing: _Outgoing) -> tuple[Reply, list[Buffer]]:
         """The reply and its bytes. Long ones are sent ahead."""
         work, transfer = outgoing.work, outgoing.transfer
-        reply = Reply(step=work.ask.step, turn=work.turn, stage=work.stage, withdrawn=outgoing.withdrawn)
+        reply = Reply(
+            step=work.ask.step,
+            turn=work.turn,
+            stage=work.stage,
+            withdrawn=outgoing.withdrawn,
+            aside=outgoing.aside,
+        )
         if transfer.size <= INLINE:
             return reply, transfer.parts
         with self._working():
             transfer.send(self._request, f"/v1/work/{self._job}/steps/{work.ask.step}/turns/{work.turn}")
         return reply.model_copy(update={"blob_size": transfer.size}), []
 
+    def _poll(self, reply: Reply | None, parts: list[Buffer]) -> tuple[Order, bytes]:
+        poll = Poll(standing=self._standing(), reply=reply, hold=self._hold)
+        self._polls, self._asked = self._polls + 1, time.monotonic()
+        self._quiet = self._asked + poll.hold - HEARTBEAT
+        try:
+            answer = self.member.request(
+                "POST", "/v1/work", poll.framed(*parts), 5 + poll.hold, patience=_PATIENCE
+            )
+        finally:
+            self._asked = math.inf
+        order, data = Order.unframed(answer)
+        self._hold = min(max(order.hold, HEARTBEAT), MOST_HOLD)
+        return order, data
+
     def _exchange(self) -> None:
         reply, parts = self._reply(self._outgoing) if self._outgoing else (None, [])
-        poll = Poll(standing=self._standing(), reply=reply).framed(*parts)
-        order, data = Order.unframed(
-            self.member.request("POST", "/v1/work", poll, 5 + HEARTBEAT, patience=_PATIENCE)
-        )
+        order, data = self._poll(reply, parts)
         if self._outgoing and order.receipt == "accepted" and not self._outgoing.withdrawn:
             self._acknowledged(self._outgoing.work)
         if self._outgoing and order.job == self._job and order.receipt in ("again", "resend"):
             if order.receipt == "resend":
                 self._outgoing.transfer.offset = 0
+            self._stop.wait(min(order.rest, HEARTBEAT))
             return
         self._outgoing = None
         if order.job != self._job:
             self._switch(order.job)
         elif order.work and self._taken and not self._declined:
             with self._working():
-                self._outgoing = self._carry_out(order.work, data, *self._taken)
-            self._trouble = None
+                outgoing = self._carry_out(order.work, data, *self._taken)
+            self._outgoing, self._trouble = replace(outgoing, aside=self._taken[0].aside()), None
+        else:
+            self._stop.wait(order.rest)
 
     def _acknowledged(self, work: Work) -> None:
         if work.ask.kind == "round" and work.model:
@@ -217,15 +258,17 @@ class Agent:
             offer = Offer.parse(signed.offer)
             require(offer.id == id, "The offer is for another job.")
             job, folder = offered_job(offer), self.member.home / "jobs" / id
-            if objection := self._policy.objection(job, offer.size, has_plan=offer.plan is not None):
+            if objection := self._policy.objection(
+                job, cuts.smallest(offer), has_plan=offer.plan is not None
+            ):
                 self._decline(objection, "")
                 return
             problem = (
                 "its data, its privacy budget or its software does not suit the job; its own log says how"
             )
             sender = Sender(offer, job, self.member, folder)
-            participant = Participant(
-                offer, self.member.id, self._holdings, self._policy, folder, self._fetch
+            participant = participant_for(
+                offer, self.member, self._holdings, self._policy, folder, self._fetch
             )
         except Exception as error:  # Whatever a server sends, the device lives on.
             if isinstance(error, errors.HttpError) or _of_the_disk(error):
@@ -245,12 +288,7 @@ class Agent:
         offer = sender.offer
 
         def release(group_size: int) -> tuple[np.ndarray, int]:
-            weights, size = None, offer.size * np.dtype(offer.dtype).itemsize
-            if work.model:
-                model = bytearray(data[work.request_size :]) or self._fetch(work.model, size)
-                require(len(model) == size, "The model has the wrong size.")
-                weights = np.frombuffer(model, offer.dtype)
-            return participant.release(work, weights, group_size)
+            return participant.release(work, participant.weights(work, data[work.request_size :]), group_size)
 
         try:
             require(work.ask.job == offer.id, "The order is for another job.")

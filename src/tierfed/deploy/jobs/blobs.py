@@ -2,21 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from tierfed.deploy.net.errors import TooLarge
 from tierfed.deploy.net.routes import PIECE
-from tierfed.deploy.storage.blobs import MAX_BLOB, checked, number  # noqa: F401
-from tierfed.deploy.storage.folder import FolderBlobs
+from tierfed.deploy.storage.blobs import MAX_BLOB
 from tierfed.privacy.wire import Buffer
-
-
-class Blobs(FolderBlobs):
-    def __init__(self, root: Path, job: str) -> None:
-        super().__init__(root / checked(job))
-
-    def link(self, name: str, source: Path) -> None:
-        self.copy(name, FolderBlobs(source.parent))
 
 
 def pieces_of(parts: Iterable[Buffer], offset: int) -> Iterator[bytes]:

@@ -1,16 +1,18 @@
 """The cloud's routes for jobs: what operators and edges call."""
 
 import asyncio
+import contextlib
 import json
 import re
 import time
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 
 from tierfed.core.errors import InputError, nearest
-from tierfed.deploy.jobs.blobs import number
 from tierfed.deploy.jobs.desk import Desk
+from tierfed.deploy.jobs.roll import ROLL
 from tierfed.deploy.jobs.shelf import (
     COURSE,
     HISTORY,
@@ -19,20 +21,23 @@ from tierfed.deploy.jobs.shelf import (
     SECRET,
     StoredJob,
     add_job,
-    blobs_of,
     check_offer,
 )
+from tierfed.deploy.jobs.waking import compute
 from tierfed.deploy.members.cloud import Cloud
 from tierfed.deploy.members.messages import Revocation
-from tierfed.deploy.net.errors import Forbidden, NotFound, Unavailable
+from tierfed.deploy.net.errors import Forbidden, NotFound
 from tierfed.deploy.net.routes import Call, Extension
+from tierfed.deploy.storage.blobs import number
 from tierfed.privacy.wire import Buffer, require
 from tierfed.protocol.credentials import Credential, Role
 from tierfed.protocol.field.course import ENDED
 from tierfed.protocol.field.messages import OFFER_PURPOSE, News, Offer, Report, SignedOffer, Status
-from tierfed.protocol.field.patience import HEARTBEAT
+from tierfed.protocol.field.patience import HEARTBEAT, LEAST_REST, SILENCE
 
-ROUTES: Extension[Cloud] = Extension("jobs", tables=[JOBS, RESULTS, HISTORY])
+ROUTES: Extension[Cloud] = Extension(
+    "jobs", tables=[JOBS, RESULTS, HISTORY, ROLL], migrations=[lambda db: None]
+)  # Version 2 adds the roll.
 _RECORDS_AT_ONCE = 1000
 _LISTED = 20
 
@@ -40,19 +45,19 @@ _LISTED = 20
 @ROUTES.route("PUT", "/v1/jobs/{job}/blobs/{name}", Role.OPERATOR, Role.EDGE)
 async def put_blob(cloud: Cloud, call: Call) -> int:
     """Write a piece of a blob at `offset`, of `size` in all, and learn how much of it the cloud has."""
-    blobs, name = blobs_of(cloud.folder, call.params["job"]), call.params["name"]
+    blobs, name = cloud.vault.blobs(call.params["job"]), call.params["name"]
     if call.caller.role is Role.EDGE:
         if not (own := re.fullmatch(rf"sum-([0-9]{{1,15}})-{call.caller.id}-[0-9]+", name)):
             raise Forbidden("An edge may write only its own sums.")
-        await (desk := cloud.keep(Desk)).advance()
+        (desk := cloud.keep(Desk)).look()
         if not (desk.job and desk.job.awaits(call.caller.id, call.params["job"], int(own[1]))):
             raise NotFound("No such sum is awaited.")
     elif not re.fullmatch("[0-9a-f]{64}", name):
         raise Forbidden("An operator's blobs are named by their SHA-256.")
-    if blobs.has(name):
-        return blobs.path(name).stat().st_size
-    if (size := blobs.receive(name, call)) == number(call, "size"):
-        await asyncio.to_thread(blobs.seal, name)
+    with contextlib.suppress(NotFound):
+        return await compute(cloud.store, partial(blobs.size, name))
+    if (size := await compute(cloud.store, partial(blobs.receive, name, call))) == number(call, "size"):
+        await compute(cloud.store, partial(blobs.seal, name, size), size)
     return size
 
 
@@ -61,7 +66,8 @@ async def get_blob(cloud: Cloud, call: Call) -> Buffer:
     """Read a piece of a blob from `offset`. A piece under 4 MiB is the last."""
     if call.params["name"].startswith((SECRET, "sum-")):
         raise Forbidden("That blob stays at the cloud.")
-    return blobs_of(cloud.folder, call.params["job"]).piece(call.params["name"], number(call, "offset"))
+    blobs = cloud.vault.blobs(call.params["job"])
+    return await compute(cloud.store, partial(blobs.piece, call.params["name"], number(call, "offset")))
 
 
 @ROUTES.route("POST", "/v1/jobs", Role.OPERATOR, body=SignedOffer)
@@ -72,33 +78,46 @@ async def submit(cloud: Cloud, call: Call) -> None:
     require(signer.id == call.caller.id, "The offer is signed by another member.")
     signer.vouches(OFFER_PURPOSE, signed.offer.encode(), signed.signature)
     offer = Offer.parse(signed.offer)
-    await asyncio.to_thread(check_offer, blobs_of(cloud.folder, offer.id), offer)
+    await asyncio.to_thread(check_offer, cloud.vault.blobs(offer.id), offer)
     async with cloud.keep(Desk).working(reread=True):
-        add_job(cloud.store, blobs_of(cloud.folder, offer.id), signed, offer)
+        add_job(cloud.store, cloud.vault.blobs(offer.id), signed, offer)
         cloud.audit("job submitted", offer.id, f"by {call.caller.name}")
     await cloud.keep(Desk).advance()
 
 
 @ROUTES.route("POST", "/v1/edges/reports", Role.EDGE, body=Report)
-async def report(cloud: Cloud, call: Call) -> News | None:
-    """Tell of devices and hand in a result. With `hold`, the answer waits for the next step."""
+async def report(cloud: Cloud, call: Call) -> bytes | None:
+    """Tell of devices and hand in a result. With `hold`, a server's answer waits for the next step."""
     desk, told, until = cloud.keep(Desk), call.parse(Report), time.monotonic() + HEARTBEAT
-    desk.hear(call.caller.id, told)
+    granted = partial(desk.granted, rests=told.rests or not call.lasting)
+    desk.look()
+    desk.hear(call.caller.id, told, promised := granted())
     if told.result:
         await desk.take(call.caller.id, told.result)
-    await desk.advance()
-    if not desk.news.position[0]:  # An edge would take that for the end of the job, and drop its uploads.
-        raise Unavailable(f"The cloud has not read its jobs. {desk.trouble.text or ''}")
-    while told.hold and desk.news.position == told.position and time.monotonic() < until:
+    await desk.advance(lasting=call.lasting)
+    while told.hold and call.lasting and desk.news.position == told.position and time.monotonic() < until:
+        if granted() > SILENCE > promised:
+            break
         await desk.bell.wait(until)
         await desk.advance()
-    return None if desk.news.position == told.position else desk.news
+    news = desk.news if desk.news.position != told.position else News(position=told.position)
+    if (rest := granted()) > promised + 1:
+        desk.extend(call.caller.id, rest)
+    if told.hold and not call.lasting:
+        rest = max(rest, LEAST_REST)  # Or that edge would ask again at once.
+    return news.model_copy(update={"rest": rest}).compact() if rest or news is desk.news else None
 
 
-async def _status(cloud: Cloud, id: str, after: int | None) -> Status:
+async def job_of(cloud: Cloud, id: str) -> StoredJob:
+    """For reading only."""
+    async with (desk := cloud.keep(Desk)).working():
+        return desk.job if desk.job and desk.job.id == id else StoredJob(cloud, id)
+
+
+async def status_of(cloud: Cloud, id: str, after: int | None) -> Status:
     await (desk := cloud.keep(Desk)).advance()
     async with desk.working():
-        job = desk.job if desk.job and desk.job.id == id else StoredJob(cloud.store, cloud.folder, id)
+        job = desk.job if desk.job and desk.job.id == id else StoredJob(cloud, id)
         course, agreed = job.course, job.conductor.briefing
         if course.phase in ENDED:
             state, waiting = str(course.phase), course.failure
@@ -132,26 +151,27 @@ async def _status(cloud: Cloud, id: str, after: int | None) -> Status:
 async def jobs(cloud: Cloud, call: Call) -> list[dict[str, Any]]:
     """The status of the newest twenty jobs."""
     rows = cloud.store.read(sa.select(JOBS.c.id).order_by(JOBS.c.number.desc()).limit(_LISTED))
-    return [(await _status(cloud, row.id, None)).model_dump(exclude={"history"}) for row in rows[::-1]]
+    return [(await status_of(cloud, row.id, None)).model_dump(exclude={"history"}) for row in rows[::-1]]
 
 
 @ROUTES.route("GET", "/v1/jobs/{job}", Role.OPERATOR, limit=0)
 async def status(cloud: Cloud, call: Call) -> Status:
     """A job's status, and the records of the rounds `after` some."""
-    return await _status(cloud, call.params["job"], number(call, "after"))
+    found = await status_of(cloud, call.params["job"], number(call, "after"))
+    return found if call.lasting else found.model_copy(update={"rest": min(cloud.keep(Desk).rest() + 1, 60)})
 
 
 @ROUTES.route("GET", "/v1/jobs/{job}/course", Role.OPERATOR, limit=0)
 async def course(cloud: Cloud, call: Call) -> bytes:
     """The cloud's whole record of a job, as JSON, from which a run's folder is made."""
-    return COURSE.dump_json(StoredJob(cloud.store, cloud.folder, call.params["job"]).course)
+    return COURSE.dump_json(StoredJob(cloud, call.params["job"]).course)
 
 
 @ROUTES.route("DELETE", "/v1/jobs/{job}", Role.OPERATOR, limit=0)
 async def cancel(cloud: Cloud, call: Call) -> None:
     """Cancel a job. Its last model can still be fetched."""
     async with cloud.keep(Desk).working(reread=True):
-        job = StoredJob(cloud.store, cloud.folder, call.params["job"])
+        job = StoredJob(cloud, call.params["job"])
         if job.course.phase not in ENDED:
             job.course.phase, job.course.task, job.course.journal.stopped = "cancelled", None, "cancelled"
             job.save()

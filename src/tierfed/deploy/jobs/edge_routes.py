@@ -1,21 +1,39 @@
 """An edge's routes for jobs: what devices call. A request for another edge's group is passed on to it."""
 
 import time
+from functools import partial
 
-from tierfed.deploy.jobs.blobs import number
-from tierfed.deploy.jobs.shelf import OFFER
+from tierfed.deploy.jobs.migrating import snapshots_to_logs
+from tierfed.deploy.jobs.roll import ROLL
 from tierfed.deploy.jobs.station import Station
-from tierfed.deploy.jobs.workbench import STEP
+from tierfed.deploy.jobs.waking import compute
+from tierfed.deploy.jobs.workbench import LOG, POST
 from tierfed.deploy.members.edge import Edge
 from tierfed.deploy.net.errors import NotFound, Unavailable
 from tierfed.deploy.net.routes import Call, Extension
+from tierfed.deploy.storage.blobs import number
 from tierfed.privacy.wire import Buffer
 from tierfed.protocol.credentials import Role
-from tierfed.protocol.field.messages import Order, Poll, Receipt, upload_name
-from tierfed.protocol.field.patience import HEARTBEAT
+from tierfed.protocol.field.messages import OFFER, Order, Poll, Receipt, upload_name
+from tierfed.protocol.field.patience import HEARTBEAT, MOST_HOLD
 
-ROUTES: Extension[Edge] = Extension("work", tables=[STEP])
+ROUTES: Extension[Edge] = Extension("work", tables=[POST, LOG, ROLL], migrations=[snapshots_to_logs])
 _IDLE_HOLD = 5.0
+
+
+async def station_at(edge: Edge, call: Call) -> Station:
+    """The station as the store now has it."""
+    station = edge.keep(Station)
+    station.uplink.lasting = call.lasting
+    await station.look()
+    return station
+
+
+async def _informed(edge: Edge, call: Call) -> Station:
+    await (station := await station_at(edge, call)).tick()
+    if not station.post.position[0]:
+        raise Unavailable("The edge has not yet heard from the cloud.")
+    return station
 
 
 async def _passed_on(edge: Edge, call: Call) -> bytes | None:
@@ -24,66 +42,79 @@ async def _passed_on(edge: Edge, call: Call) -> bytes | None:
     if owner == edge.id or call.caller.via is not None:
         return None
     link = await edge.peer(owner)
-    return await link.request(call.method, call.target, call.body, 10, on_behalf=call.caller)
+    return await link.request(call.method, call.target, call.body, 10 + MOST_HOLD, on_behalf=call.caller)
 
 
-async def _forwarded(edge: Edge, call: Call, poll: Poll, until: float) -> bytes | None:
+async def _forwarded(edge: Edge, call: Call, poll: Poll, until: float | None) -> bytes | None:
     """With no answer, the device waits here until that edge is back, or the cloud gives it up."""
-    key = call.caller.id, poll.reply, poll.standing.busy, poll.standing.declined
+    key = call.caller.id, poll.reply, poll.standing.busy, poll.standing.declined, poll.only_beat
     try:
-        return await edge.keep(Station).forwards.outcome(
-            key, lambda: _passed_on(edge, call), until + HEARTBEAT
-        )
+        passing = partial(_passed_on, edge, call)
+        return await edge.keep(Station).forwards.outcome(key, passing, until and until + HEARTBEAT)
     except (Unavailable, NotFound):
         return None
 
 
 @ROUTES.route("POST", "/v1/work", Role.DEVICE, forwarded=True)
 async def work(edge: Edge, call: Call) -> bytes:
-    """Give a sign of life and any reply, and wait for the next order. Both are a length, JSON, and raw bytes."""
-    station, device, (poll, data) = edge.keep(Station), call.caller.id, Poll.unframed(call.body)
+    """Give a sign of life and any reply, and get the next order. Both are a length, JSON, and raw bytes."""
+    arrived, device, (poll, data) = time.monotonic(), call.caller.id, Poll.unframed(call.body)
     standing, job, direct = poll.standing, poll.standing.job, call.caller.via is None
-    arrived, first_news = time.monotonic(), station.news
-    until = arrived + (HEARTBEAT if job else _IDLE_HOLD)
+    station, hold = await station_at(edge, call), min(max(poll.hold, HEARTBEAT), MOST_HOLD)
+    until, first = (
+        arrived + (hold if job else max(hold, _IDLE_HOLD)) if call.lasting else None,
+        station.post.position,
+    )
     receipt: Receipt | None = "again" if poll.reply else None
-    station.uplink.hear(device, standing, here=direct)
-    while time.monotonic() < until and receipt != "resend":
-        station.tick()
-        if await station.ended(job, arrived, until) and station.news:
-            job, receipt = station.news.job, "late" if receipt == "again" else receipt
-            break
-        in_step = station.news and station.news.job == job
+    hear = partial(station.hear, device, standing, here=direct)
+    hear(hold - HEARTBEAT)
+    station.catch_up(device)
+    while True:
+        await station.tick()
+        if await station.ended(job, arrived, until):
+            job, receipt = station.post.job, "late" if receipt == "again" else receipt
+            return Order(job=job, receipt=receipt, hold=station.hold).framed()
+        in_step = station.post.position[0] and station.post.job == job
         if in_step and station.owner(device) == edge.id:
             if poll.reply and receipt == "again":
                 receipt = await station.receipt(device, poll.reply, data, until)
-                if receipt != "again":
+                if receipt in ("accepted", "late"):
                     continue  # The step may have moved on meanwhile.
-            elif standing.ready_for(job) and (found := station.work_for(device)):
-                return Order(job=job, receipt=receipt, work=found[0]).framed(*found[1])
+            elif standing.ready_for(job) and not poll.only_beat and (found := await station.work_for(device)):
+                return Order(job=job, receipt=receipt, work=found[0], hold=station.hold).framed(*found[1])
         elif in_step and direct and receipt in (None, "again"):
             if answer := await _forwarded(edge, call, poll, until):
+                if rest := Order.unframed(answer)[0].rest:
+                    hear(rest)
                 return answer
-        elif in_step and (direct or station.news is not first_news):
-            break  # Another edge sums it now, and its next call goes there.
-        if standing.busy:
-            break
-        await station.bell.wait(until)
-    return Order(job=job, receipt=receipt).framed()
+        elif in_step and (direct or station.post.position != first):
+            return Order(job=job, receipt=receipt).framed()  # Another edge sums it now.
+        rest = station.rest(device)
+        if (
+            until is None
+            or rest
+            or standing.busy
+            or poll.only_beat
+            or receipt == "resend"
+            or time.monotonic() >= until
+        ):
+            if rest:
+                hear(max(rest, hold - HEARTBEAT))
+            return Order(job=job, receipt=receipt, rest=rest, hold=station.hold).framed()
+        await station.wait(device, until, hold)
 
 
 @ROUTES.route("PUT", "/v1/work/{job}/steps/{step:int}/turns/{turn:int}", Role.DEVICE, forwarded=True)
 async def put_upload(edge: Edge, call: Call) -> int | bytes:
     """Write a piece of a long upload at `offset`, and learn how much of it the edge has."""
-    station, device, (job, step, turn) = edge.keep(Station), call.caller.id, call.params.values()
-    station.tick()
+    station, device, (job, step, turn) = await _informed(edge, call), call.caller.id, call.params.values()
     if answer := await _passed_on(edge, call):
         return answer
-    if station.news is None:
-        raise Unavailable("The edge has not yet heard from the cloud.")
-    if station.news.job != job or (most := await station.room_for(device, step, turn)) is None:
+    if station.post.job != job or (most := await station.room_for(device, step, turn)) is None:
         raise NotFound("No such upload is awaited.")
     try:
-        return station.uplink.blobs(job).receive(upload_name(step, turn, device), call, most)
+        receive = partial(edge.vault.blobs(job).receive, upload_name(step, turn, device), call, most)
+        return await compute(edge.store, receive)
     except OSError as error:
         station.uplink.trouble.note(error)
         raise
@@ -92,22 +123,15 @@ async def put_upload(edge: Edge, call: Call) -> int | bytes:
 @ROUTES.route("GET", "/v1/work/{job}/blobs/{name}", Role.DEVICE, forwarded=True, limit=0)
 async def get_blob(edge: Edge, call: Call) -> Buffer:
     """Read a piece of the offer, the plan, the brief or a model, from `offset`."""
-    station, job, name = edge.keep(Station), call.params["job"], call.params["name"]
-    station.tick()
-    if station.news is None:
-        raise Unavailable("The edge has not yet heard from the cloud.")
+    station, job, name = await _informed(edge, call), call.params["job"], call.params["name"]
     if name.startswith("turn-"):
         if (answer := await _passed_on(edge, call)) is not None:
             return answer
-    elif (
-        station.offer
-        and station.offer.id == job
-        and (
-            name in (OFFER, station.offer.plan, station.offer.start)
-            or name.startswith(("brief-", "model-", "shared-"))
-        )
+    elif station.post.job == job and (
+        name.startswith(("brief-", "model-", "shared-"))
+        or name in (OFFER, (offer := await station.offer(job)).plan, offer.start)
     ):
         await station.uplink.fetch(job, name)
     else:
         raise NotFound("The current job has no such blob for devices.")
-    return station.uplink.blobs(job).piece(name, number(call, "offset"))
+    return await compute(edge.store, partial(edge.vault.blobs(job).piece, name, number(call, "offset")))

@@ -4,216 +4,375 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from tierfed.deploy.jobs.shelf import OFFER
-from tierfed.deploy.jobs.uplink import Uplink
-from tierfed.deploy.jobs.waking import Bell, Errands, compute
-from tierfed.deploy.jobs.workbench import Workbench, forget_step
+import numpy as np
+
+from tierfed.deploy.jobs.summing import end_turn
+from tierfed.deploy.jobs.uplink import Outline, Uplink
+from tierfed.deploy.jobs.waking import JITTER, Bell, Errands, Overtaken, attempt, compute, settle, sole
+from tierfed.deploy.jobs.workbench import Post, Workbench
 from tierfed.deploy.members.edge import Edge
-from tierfed.deploy.net.errors import Unavailable
-from tierfed.privacy.wire import Buffer, Refused
+from tierfed.deploy.net.errors import NotFound, Unavailable
+from tierfed.deploy.storage.blobs import ABANDONED
+from tierfed.privacy.wire import Buffer, Refused, require
+from tierfed.protocol.field import cuts, patience
+from tierfed.protocol.field.edge_step import EdgeStep, Event, Group, Silence, first_record
 from tierfed.protocol.field.messages import (
     INLINE,
     LEFT,
+    OFFER,
     News,
     Offer,
     Receipt,
     Reply,
     SignedOffer,
+    Standing,
     Work,
+    upload_name,
 )
 from tierfed.protocol.field.patience import SILENCE
 
-_REVIEW = 0.25  # Seconds between looks at who has fallen silent.
+_REVIEW = 0.2  # Seconds between looks at who has fallen silent, and at what other instances have done.
 
 
 class Station:
-    """Requests start its work but never wait long for it, so devices are heard even while a large sum closes."""
+    """A server's requests never wait long for its work, so devices are heard even while a large sum closes."""
 
     def __init__(self, edge: Edge) -> None:
-        self._edge, self._lock, self.bell = edge, asyncio.Lock(), Bell()
+        self._edge, self._store = edge, edge.store
         self.uplink = Uplink(edge, self._outline, self._adopt)
-        self.news: News | None = None  # Until the cloud has been heard.
-        self.offer: Offer | None = None
+        self.bench = Workbench(edge.store, -1, Post())
         self.forwards: Errands[bytes | None] = Errands()
         self._takings: Errands[Receipt] = Errands()
-        self._owners: dict[int, int] = {}
-        self._bench: Workbench | None = None
+        self._bells: dict[int | None, Bell] = defaultdict(Bell)  # One for each group, and one for the rest.
+        self._offer: Offer | None = None
+        self._adopting = asyncio.Lock()
         self._moving: asyncio.Task[None] | None = None
-        self._adopted = self._reviewed = 0.0
-        self._turned_away = False
+        self._reviewed, self._stale = 0.0, True
+
+    @property
+    def post(self) -> Post:
+        return self.bench.post
 
     def owner(self, device: int) -> int:
         """The edge that sums a device in this step."""
-        return self._owners.get(device, self._edge.id)
+        return self.bench.owners.get(device, self._edge.id)
 
-    def _outline(self) -> dict[str, object]:
-        if (bench := self._bench) is None or self._lock.locked():
-            return {}
-        waiting = [device for group in range(len(bench.step.sums)) for device in bench.step.awaited(group)]
-        return {"waiting": waiting, "result": bench.step.record.result}
+    async def offer(self, job: str) -> Offer:
+        if not (self._offer and self._offer.id == job):
+            self._offer = Offer.parse(SignedOffer.parse(await self.uplink.short(job, OFFER)).offer)
+        return self._offer
 
-    async def _adopt(self, news: News) -> None:
-        async with self._lock:
-            if self.news and self.news.position == news.position:
-                return
-            if not (self.news and self.news.job == news.job):
-                self.uplink.forget_all_but(news.job)
-            if news.job is None:
-                forget_step(self._edge.store)
-                self.offer = None
-            elif not (self.offer and self.offer.id == news.job):
-                await self.uplink.fetch(news.job, OFFER)
-                self.offer = Offer.parse(
-                    SignedOffer.parse(bytes(self.uplink.blobs(news.job).read(OFFER))).offer
-                )
-            self.news, self.uplink.position, self._bench = news, news.position, None
-            self._owners = {seat.device: seat.edge for seat in news.task.seats} if news.task else {}
-            if news.task and self.offer and self._edge.id not in self._owners.values():
-                ask = (
-                    news.task.ask
-                )  # With no step of its own, nothing else drops the models that it hands on.
-                wanted = {OFFER, self.offer.plan, ask.brief, ask.model, ask.shared}
-                self.uplink.blobs(ask.job).keep_only(wanted.__contains__)
-            self._adopted = time.monotonic()
-            self._takings.forget()
-            self.forwards.forget()
-            self.uplink.trouble.clear()
-        self._start_moving()
-        self.bell.ring()
+    async def look(self) -> None:
+        """Read the post again, unless memory's copy is current."""
+        if self._stale or not (self._store.alone or self.bench.current()):
+            await self._install(Workbench.read(self._store))
+            self._stale = False
 
-    async def ended(self, job: str | None, since: float, until: float) -> bool:
-        """Whether the current job is another. An idle edge's news is old, and must not end a device's job."""
-        if self.news is None or self.news.job == job:
-            return False
-        return (await self.uplink.in_step(since, until) or job is None) and self.news.job != job
+    async def _install(self, bench: Workbench) -> None:
+        if bench.summing and bench.post.job:
+            bench.set_up(self._edge.id, await self.offer(bench.post.job))
+        if bench.version > self.bench.version or (bench.version < self.bench.version and bench.current()):
+            if bench.post.position != self.post.position:
+                self._takings.forget()
+                self.forwards.forget()
+            self.bench, bench.on_stage = bench, lambda group: self._bells[group.number].ring()
+            for bell in self._bells.values():
+                bell.ring()
 
-    @contextlib.asynccontextmanager
-    async def _working(self) -> AsyncIterator[None]:
-        """Sole use of the step. What a failure leaves in memory is thrown away."""
-        async with self._lock:
-            try:
-                yield
-            except Exception as error:
-                self._bench = None
-                self.uplink.trouble.note(error)
+    @contextlib.contextmanager
+    def _working(self, bench: Workbench) -> Iterator[None]:
+        """Whatever fails because another instance came first ends as `Overtaken`."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, Refused) and not isinstance(error, NotFound):
                 raise
-            finally:
-                if self._turned_away:
-                    self._turned_away = False
-                    self.bell.ring()
+            self._stale = True
+            if isinstance(error, Overtaken) or (isinstance(error, NotFound) and not bench.current()):
+                raise Overtaken from None
+            self.uplink.trouble.note(error)
+            raise
 
-    async def _set_up(self) -> None:
-        task, edge = self.news and self.news.task, self._edge
-        if self._bench is None and task and self.offer and edge.id in self._owners.values():
-            for name in filter(None, (task.ask.brief, task.ask.model, task.ask.shared)):
-                await self.uplink.fetch(task.ask.job, name)
-            credentials = await edge.credentials(seat.device for seat in task.seats if seat.edge == edge.id)
-            self._bench = Workbench(
-                edge.id, edge.store, self.uplink.blobs(task.ask.job), self.offer, task, credentials
-            )
-            self.bell.ring()
+    async def _swap(self, bench: Workbench, post: Post) -> None:
+        """Only blobs from before the swap are dropped, since later ones may be another instance's next work."""
+        vault, old = self._edge.vault, bench.post
+        others = await compute(self._store, lambda: list(vault.jobs())) if post.job != old.job else []
+        blobs = vault.blobs(post.job) if post.job and post.log != old.log else None
+        items = await compute(self._store, blobs.items) if blobs else []
+        await self._install(bench.swap(post))
+        wanted = {OFFER, (await self.offer(post.job)).plan if post.job and items else None}
+        if post.task:
+            wanted |= {post.task.ask.brief, post.task.ask.model, post.task.ask.shared}
+        if record := post.record:
+            wanted |= {record.carried, record.model}
+            if record.result:
+                wanted |= {part.blob for part in record.result.parts}
+                self.uplink.start(hold=False)
+        if blobs:
+            await compute(self._store, partial(blobs.discard, [i.key for i in items if i.name not in wanted]))
+        for job in set(others) - {post.job}:
+            await compute(self._store, partial(vault.drop, job))
 
-    def _silence(self, device: int) -> float:
-        if device in self._edge.revoked:
-            return math.inf
-        now, heard, since = time.monotonic(), self.uplink.heard.get(device), self.uplink.hearing.since
-        if heard is None:
-            return now - max(self._adopted, since)
-        # One that is handed over gets time to turn up. One that was here must not hold up two steps in full.
-        silence = now - max(heard.at, self._adopted - heard.here * SILENCE / 2, since)
-        declined = heard.standing.declined if self.news and heard.standing.job == self.news.job else None
-        if declined not in (None, LEFT):
-            return math.inf
-        return max(silence, SILENCE) if declined or heard.standing.trouble else silence
+    async def _adopt(self, news: News, asked_from: tuple[int, int]) -> None:
+        async with self._adopting:
+            while True:
+                await self.look()
+                bench, old = self.bench, self.post
+                # Answers may cross, so an earlier position counts only if nothing was learned since asking.
+                if news.position <= old.position != asked_from or news.position == old.position:
+                    return
+                with contextlib.suppress(Overtaken), self._working(bench):
+                    await self._swap(bench, await self._post_for(news, bench))
+                    self.uplink.trouble.clear()
+                    if news.job != old.job:
+                        self.uplink.roll.forget(time.time() - ABANDONED)
 
-    def _review(self, bench: Workbench, groups: Iterable[int]) -> None:
-        for group in groups:
-            while bench.step.review(group, self._silence, time.monotonic()):
-                bench.save(group, record=True)
-                self.bell.ring()
+    async def _post_for(self, news: News, bench: Workbench) -> Post:
+        old, task, me = bench.post, news.task, self._edge.id
+        past = old.past if news.job == old.job else old.job
+        post = Post(news.position, news.job, past, task, time.time(), None, bench.version + 1)
+        if not (task and (own := [seat.device for seat in task.seats if seat.edge == me])):
+            return post
+        offer, credentials = await self.offer(task.ask.job), await self._edge.credentials(own)
+        record = first_record(me, offer, task, credentials, time.time())
+        if old.record and old.task and old.task.ask == task.ask:  # From tables that did not hold a position.
+            return replace(post, record=replace(old.record, credentials=record.credentials), log=old.log)
+        return replace(post, record=record)
+
+    def _outline(self) -> Outline:
+        post, step = self.post, self.bench.step
+        waiting = [device for group in step.groups for device in group.awaited] if step else []
+        result = post.record.result if post.record and post.position[0] else None
+        return Outline(post.position, post.job, waiting, result)
+
+    def hear(self, device: int, standing: Standing, rest: float, *, here: bool) -> None:
+        old = self.uplink.roll.last(device)
+        standing = standing.after(old.said) if old else standing
+        changed = not (old and old.here == here and old.said.same_as(standing))
+        self.uplink.roll.hear(device, standing, rest, here=here, changed=changed)
+        if here and changed and (standing.declined or standing.trouble or not self.bench.step):
+            self.uplink.hurry()
+
+    async def ended(self, job: str | None, since: float, until: float | None) -> bool:
+        """Whether the current job is another. An idle edge's news is old, and must not end a device's job."""
+        if not self.post.position[0] or self.post.job == job:
+            return False
+        over = job is not None and job == self.post.past
+        return (over or await self.uplink.in_step(since, until) or job is None) and self.post.job != job
+
+    def _silences(self) -> Silence:
+        (everyone, since), post, revoked = self.uplink.roll.everyone(), self.post, self._edge.revoked
+
+        def silence(device: int) -> float:
+            if device in revoked:
+                return math.inf
+            if (heard := everyone.get(device)) is None:
+                return time.time() - max(post.adopted, since)
+            # One that is handed over gets time to turn up. One that was here must not hold up two steps in full.
+            silent = time.time() - max(heard.due, post.adopted - heard.here * SILENCE / 2, since)
+            declined = heard.said.declined if heard.said.job == post.job else None
+            if declined not in (None, LEFT):
+                return math.inf
+            return max(silent, SILENCE) if declined or heard.said.trouble else silent
+
+        return silence
+
+    def _review(self, bench: Workbench, step: EdgeStep, group: Group, silence: Silence) -> None:
+        while event := step.verdict(group, silence, time.time()):
+            bench.append(group, event)
 
     def _start_moving(self) -> None:
+        self._reviewed = -math.inf
         if self._moving is None or self._moving.done():
             self._moving = asyncio.create_task(self._move_on())
 
     async def _move_on(self) -> None:
-        with contextlib.suppress(Exception):  # It has been noted, and the next request tries again.
-            async with self._working():
-                self._reviewed = time.monotonic()
-                await self._set_up()
-                if (bench := self._bench) is None:
-                    return
-                self._review(bench, range(len((step := bench.step).sums)))
-                if step.record.result is None and step.turn_over:
-                    work = step.ask.length * len(step.own) * (1000 if step.record.task.certificate else 1)
-                    await compute(work, lambda: bench.end_turn(self._silence))
-                    bench.save_all()
-                    self.bell.ring()
-            if (result := step.record.result) and self.uplink.delivered != (result.job, result.step):
+        while self._reviewed == -math.inf:
+            self._reviewed = time.monotonic()
+            try:
+                with contextlib.suppress(Overtaken), self._working(self.bench):
+                    await self.look()
+                    await self._move(self.bench)
+            except Exception:  # It has been noted, and the next request tries again.
+                return
+
+    async def _move(self, bench: Workbench) -> None:
+        if (step := bench.step) is None:
+            if (result := self._outline().result) and self.uplink.owes(result):
                 self.uplink.start(hold=False)
+            self._edge.sweep(lambda job: job == self.post.job)
+            return
+        bench.catch_up_all()
+        silence = self._silences()
+        for group in step.groups:
+            self._review(bench, step, group, silence)
+        if not step.turn_over:
+            return
+        async with sole(self._store, "turn") as mine:
+            if not (mine and (self._store.alone or bench.current())):
+                return
+            if step.ask.model and (step.turns > 1 or step.offer.split):
+                await self.uplink.fetch(step.ask.job, step.ask.model)
+            blobs = self._edge.vault.blobs(step.ask.job)
+            for group in step.groups:
+                bench.fed(group)
+            summing = partial(end_turn, self._edge.id, step, blobs, partial(bench.upload, blobs), silence)
+            values = step.ask.length * len(step.own) * (1000 if step.task.certificate else 1)
+            record = await compute(self._store, summing, values + 2000 * len(step.own))
+            await self._swap(bench, replace(bench.post, record=record, log=bench.version + 1))
 
-    def tick(self) -> None:
-        """Start whatever is due. Every request from a device calls this."""
-        self.uplink.start(hold=True)
-        if time.monotonic() - self._reviewed > _REVIEW:
+    async def tick(self) -> None:
+        """Start whatever is due. Every request from a device calls this, and in a function it does it too."""
+        due = time.monotonic() - self._reviewed > _REVIEW
+        if due and (self.uplink.lasting or not self.bench.step or self._store.due("review", 5 * _REVIEW)):
             self._start_moving()
+        await settle()
+        self.uplink.keep_up()
+        await settle()
 
-    def _unready(self, device: int, step: int) -> bool:
-        """Whether this edge cannot yet tell what it wants from a device in that step."""
-        known = self.news.position[1] - 1 if self.news else -1
-        return step > known or (step == known and device in self._owners and self._bench is None)
+    async def wait(self, device: int, until: float, hold: float) -> None:
+        step = self.bench.step
+        await self._bells[step.numbers.get(device) if step else None].wait(until, hold)
+
+    @property
+    def hold(self) -> float:
+        return patience.hold_for(self.uplink.crowd if self.uplink.lasting else 0)
+
+    def rest(self, device: int) -> float:
+        """How long a device that has no work should stay away. With 0, its next poll is held instead."""
+        now, step = time.time(), self.bench.step
+        left, group = self.uplink.horizon - now, step.group_of(device) if step else None
+        if self.uplink.lasting and (group or left < SILENCE):
+            return 0.0
+        if group:
+            left = min(left, patience.rest_in_job(now - group.since))
+        # Devices come back apart after a long rest, and on time after a short one.
+        left *= JITTER.uniform(0.8, 1) if left > 30 else JITTER.uniform(1, 1.05)
+        return max(left, patience.least_rest(self.uplink.crowd))
+
+    def _waiting_on(self, device: int) -> tuple[Workbench, EdgeStep, Group] | None:
+        if (
+            (step := (bench := self.bench).step)
+            and (group := step.group_of(device))
+            and device in group.awaited
+        ):
+            return bench, step, group
+        return None
+
+    def catch_up(self, device: int) -> None:
+        if (step := self.bench.step) and (group := step.group_of(device)):
+            self.bench.catch_up(group)
+
+    def _unready(self, step: int) -> bool:
+        return step >= self.post.position[1]
 
     async def room_for(self, device: int, step: int, turn: int) -> int | None:
         """The most bytes that `device` may upload for that turn, if its upload is awaited."""
-        async with self._lock:
-            if self._unready(device, step):
-                raise Unavailable("The edge has not yet taken up that step.")
-            found = (bench := self._bench) and bench.step.waiting_on(device)
-            current = bench and (step, turn) == (bench.step.ask.step, bench.step.record.turn)
-            return found.largest if found and current and found.stage == found.upload_stage else None
+        await self.look()
+        if self._unready(step):
+            raise Unavailable("The edge has not yet taken up that step.")
+        self.catch_up(device)
+        if not (found := self._waiting_on(device)):
+            return None
+        _, now, group = found
+        asked = (step, turn, group.sum.upload_stage) == (now.ask.step, now.record.turn, group.stage)
+        return group.sum.largest if asked else None
 
-    async def receipt(self, device: int, reply: Reply, data: Buffer, until: float) -> Receipt:
+    async def receipt(self, device: int, reply: Reply, data: bytes, until: float | None) -> Receipt:
         taking = partial(self._take, device, reply, data)
         return await self._takings.outcome((device, reply), taking, until) or "again"
 
-    async def _take(self, device: int, reply: Reply, data: Buffer) -> Receipt:
-        async with self._working():
-            if self._unready(device, reply.step):
-                return "again"
-            if (bench := self._bench) is None or bench.step.wants(device, reply) is None:
-                return "late"
-            try:
-                if not await compute(reply.blob_size or 0, lambda: bench.take(device, reply, data)):
+    async def _take(self, device: int, reply: Reply, data: bytes) -> Receipt:
+        if self._unready(reply.step):
+            return "again"
+        if not (found := self._waiting_on(device)) or not found[1].wants(found[2], device, reply):
+            return "late"
+        bench, step, group = found
+        try:
+            with self._working(bench):
+                if (checked := await self._checked(bench, step, group, device, reply, data)) is None:
                     return "resend"
-            except Refused as error:
-                refusal = error  # It has changed nothing, so the step is kept.
-            else:
-                bench.save(group := bench.step.group_of[device], record=bool(reply.withdrawn))
-                self._review(bench, [group])
-                if bench.step.turn_over:
-                    self._start_moving()
-                return "accepted"
-        raise refusal
+                event, message, upload = checked
+                while step.wants(group, device, reply):
+                    if bench.append(group, event._replace(at=time.time()), message, **upload):
+                        if not group.awaited:
+                            self._review(bench, step, group, lambda _: 0)
+                        if group.ended:
+                            self._start_moving()
+                        return "accepted"
+        except Overtaken:
+            await self.look()
+            return "again"
+        return "late"
 
-    def work_for(self, device: int) -> tuple[Work, list[Buffer]] | None:
-        self._turned_away |= self._lock.locked()
-        if self._lock.locked() or not (bench := self._bench) or not (found := bench.step.waiting_on(device)):
-            return None
-        step, record, request = bench.step, bench.step.record, found.request(device)
-        model = record.model if found.stage == found.upload_stage else None
-        weights = bench.blobs.read(model) if model else b""
-        record.bytes_down += len(request) + len(weights)
-        peers = [bench.credentials.get(peer) for peer in found.invited] if found.needs_peers else []
-        work = Work(
-            ask=step.ask,
-            turn=record.turn,
-            stage=found.stage,
-            seat=step.seats[device],
-            model=model,
-            request_size=len(request),
-            credentials=tuple(filter(None, peers)),
+    async def _checked(
+        self, bench: Workbench, step: EdgeStep, group: Group, device: int, reply: Reply, data: bytes
+    ) -> tuple[Event, bytes, dict[str, Any]] | None:
+        """What to store of a reply, unless its blob is not all here. A refusal changes nothing."""
+        up, down = reply.aside
+        if reply.withdrawn:
+            return Event(reply.withdrawn, 0, device, up, down), b"", {}
+        found, size = bench.fed(group).sum, reply.blob_size
+        uploading = reply.stage == found.upload_stage
+        require(
+            max(len(data), size or 0) <= found.largest and (uploading or size is None),
+            "The message is too long.",
         )
-        return work, [request, weights if len(weights) <= INLINE else b""]
+        down += found.request_size(device) + (_model_size(step) if uploading else 0)
+        event = Event("answer", 0, device, up + (size or len(data)), down)
+        if size is None:
+            return event, found.check(device, data), {"upload": data} if uploading else {}
+        blobs, name = self._edge.vault.blobs(step.ask.job), upload_name(reply.step, reply.turn, device)
+
+        def sealed() -> tuple[Event, bytes, dict[str, Any]] | None:
+            try:  # Under a name of its own, so that nothing can change it once it is checked.
+                upload = blobs.read(own := blobs.seal(name, size, to=f"{name}-{attempt()}"))
+            except NotFound:
+                return None
+            try:
+                return event, found.check(device, upload), {"blob": own}
+            except Refused:
+                blobs.remove(own)
+                raise
+
+        return await compute(self._store, sealed, size)
+
+    async def work_for(self, device: int) -> tuple[Work, list[Buffer]] | None:
+        if not (found := self._waiting_on(device)):
+            return None
+        bench, step, group = found
+        try:
+            with self._working(bench):
+                request, stage, seat = bench.fed(group).sum.request(device), group.stage, step.seats[device]
+                model = step.record.model if stage == group.sum.upload_stage else None
+                work = Work(
+                    ask=cuts.narrowed(step.offer, step.ask, seat),
+                    turn=step.record.turn,
+                    stage=stage,
+                    seat=seat,
+                    model=model,
+                    request_size=len(request),
+                    credentials=tuple(step.credentials(group.invited).values())
+                    if group.sum.needs_peers
+                    else (),
+                )
+                inline = model and 0 < _model_size(step) <= INLINE
+                return work, [
+                    request,
+                    await self.uplink.short(step.ask.job, model) if model and inline else b"",
+                ]
+        except Overtaken:
+            await self.look()
+            return None
+
+
+def _model_size(step: EdgeStep) -> int:
+    """A split job's devices fetch their own layers, and count those themselves."""
+    offer = step.offer
+    return offer.size * np.dtype(offer.dtype).itemsize if step.record.model and not offer.split else 0

@@ -1,161 +1,181 @@
-"""An edge's stored step. Whatever a device is told or thanked for is on disk first."""
+"""An edge's stored step. Whatever a device is told or thanked for is stored first.
 
-import time
+The post says which step and turn it is, and changes by compare-and-swap. Each group has a log, and only one
+instance can write its next line. Memory holds a copy of both, which those two checks keep honest.
+"""
+
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 
-import numpy as np
 import sqlalchemy as sa
 from pydantic import TypeAdapter
-from safetensors import numpy as safetensors
 
-from tierfed.core.sums import Partial
-from tierfed.deploy.jobs.blobs import Blobs
-from tierfed.deploy.net.store import Store, upsert
-from tierfed.privacy.wire import Buffer, Refused, require
-from tierfed.protocol.credentials import Credential
-from tierfed.protocol.field.edge_step import EdgeStep, StepRecord
-from tierfed.protocol.field.messages import Offer, Part, Reply, Result, Task, upload_name
-from tierfed.protocol.field.sums import Sealed
-from tierfed.protocol.tiers import EdgeRound
+from tierfed.deploy.jobs.waking import Overtaken
+from tierfed.deploy.net.store import Store, insert_once
+from tierfed.deploy.storage.blobs import Blobs
+from tierfed.privacy.wire import Buffer
+from tierfed.protocol.field.edge_step import EdgeStep, Event, Group, StepRecord
+from tierfed.protocol.field.messages import Offer, Task
 
-# Row -1 holds the step's record, and the others each group's sum.
-STEP = sa.Table(
-    "step",
-    sa.MetaData(),
-    sa.Column("part", sa.Integer, primary_key=True, autoincrement=False),
+_META = sa.MetaData()
+POST = sa.Table(
+    "post",
+    _META,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("version", sa.Integer, nullable=False),
     sa.Column("state", sa.LargeBinary, nullable=False),
 )
-_RECORD, _PUT, _ALL, _CLEAR = TypeAdapter(StepRecord), upsert(STEP), STEP.select(), STEP.delete()
+LOG = sa.Table(
+    "log",
+    _META,
+    sa.Column("log", sa.Integer, primary_key=True),  # The version of the post that began the turn.
+    sa.Column("number", sa.Integer, primary_key=True),
+    sa.Column("line", sa.Integer, primary_key=True),
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("at", sa.Float, nullable=False),
+    *(sa.Column(name, sa.Integer, nullable=False) for name in ("device", "up", "down")),
+    sa.Column("blob", sa.Text),  # Where a long upload is.
+    sa.Column("message", sa.LargeBinary),
+    sa.Column("upload", sa.LargeBinary),  # A short one.
+)
+_L, _IN_LOG = LOG.c, LOG.c.log == sa.bindparam("log")
+_IN_GROUP = sa.select().where(_IN_LOG, _L.number == sa.bindparam("number")).order_by(_L.line)
+_FROM = _IN_GROUP.where(_L.line >= sa.bindparam("line"))
+_EVENTS, _MESSAGES = _FROM.add_columns(*(_L[name] for name in Event._fields)), _FROM.add_columns(_L.message)
+_UPLOAD = _IN_GROUP.where(_L.line == sa.bindparam("line")).add_columns(_L.blob, _L.upload)
+_LENGTHS = sa.select(_L.number, sa.func.count()).where(_IN_LOG).group_by(_L.number)
+_APPEND, _CLEAR = insert_once(LOG), LOG.delete().where(_L.log < sa.bindparam("log"))
+_VERSION, _READ, _FIRST = sa.select(POST.c.version), POST.select(), insert_once(POST)
+_SWAP = POST.update().where(POST.c.version == sa.bindparam("old"))
 
 
-def forget_step(store: Store) -> None:
-    with store.write() as db:
-        db.execute(_CLEAR)
+@dataclass(frozen=True)
+class Post:
+    position: tuple[int, int] = (0, 0)  # Until the cloud has been heard.
+    job: str | None = None
+    past: str | None = None  # The job before.
+    task: Task | None = None
+    adopted: float = 0.0
+    record: StepRecord | None = None  # If this edge sums anyone in the task.
+    log: int = 0
+
+
+@cache
+def _format() -> TypeAdapter[Post]:
+    return TypeAdapter(Post)
+
+
+def first_row(post: Post) -> dict[str, object]:
+    return {"id": 0, "version": 1, "state": _format().dump_json(post, exclude_defaults=True)}
 
 
 class Workbench:
-    def __init__(
-        self, edge: int, store: Store, blobs: Blobs, offer: Offer, task: Task, credentials: dict[int, bytes]
-    ) -> None:
-        """Takes up `task` where the store left it, or else begins it."""
-        self._edge, self._store, self.blobs, self.credentials = edge, store, blobs, credentials
-        saved = {row.part: row.state for row in store.read(_ALL)}
-        record = _RECORD.validate_json(saved.pop(-1)) if saved else None
-        begun = record is not None and record.task.ask == task.ask
-        enrolled = {device: Credential.from_bytes(data).key for device, data in credentials.items()}
-        record, saved = (record, saved) if record and begun else (StepRecord(task), {})
-        self.step = EdgeStep(edge, offer, record, enrolled, saved, time.monotonic())
-        if not begun:
-            self.save_all()
+    """One version of the post, and as much of its logs as has been read."""
 
-    def take(self, device: int, reply: Reply, data: Buffer) -> bool:
-        """Take in a reply that the step wants, unless its blob is not all here. A refusal changes nothing."""
-        step, name = self.step, upload_name(reply.step, reply.turn, device)
-        if reply.withdrawn:
-            step.withdraw(device, reply.withdrawn)
-            return True
-        found = step.sums[step.group_of[device]]
-        uploading, inline = reply.stage == found.upload_stage, reply.blob_size is None
-        require(
-            max(len(data), reply.blob_size or 0) <= found.largest and (uploading or inline),
-            "The message is too long.",
+    def __init__(self, store: Store, version: int, post: Post) -> None:
+        self._store, self.version, self.post = store, version, post
+        self.owners = {seat.device: seat.edge for seat in post.task.seats} if post.task else {}
+        self.step: EdgeStep | None = None
+        self.on_stage: Callable[[Group], None] = lambda _: None
+        self._mirrored: set[int] = set()  # Groups whose every line was written by this process, or read.
+
+    @classmethod
+    def read(cls, store: Store) -> "Workbench":
+        rows = store.read(_READ)
+        return (
+            cls(store, rows[0].version, _format().validate_json(rows[0].state))
+            if rows
+            else cls(store, 0, Post())
         )
-        if inline:
-            step.receive(device, data, time.monotonic())
-            if uploading:
-                self.blobs.write(name, data)
-            return True
-        if self.blobs.received(name) != reply.blob_size:
+
+    @property
+    def summing(self) -> bool:
+        return bool(self.post.position[0] and self.post.record and not self.post.record.result)
+
+    def set_up(self, edge: int, offer: Offer) -> None:
+        assert self.post.task and self.post.record
+        self.step = EdgeStep(edge, offer, self.post.task, self.post.record)
+
+    def current(self) -> bool:
+        rows = self._store.read(_VERSION)
+        return (rows[0].version if rows else 0) == self.version
+
+    def swap(self, post: Post) -> "Workbench":
+        """Store the next post and drop the logs before its own, unless another instance has done so."""
+        row = first_row(post) | {"version": self.version + 1}
+        with self._store.write(lock=None) as db:
+            done = db.execute(_SWAP, row | {"old": self.version}) if self.version else db.execute(_FIRST, row)
+            if not done.rowcount:
+                raise Overtaken
+            db.execute(_CLEAR, {"log": post.log})
+        return Workbench(self._store, self.version + 1, post)
+
+    def _place(self, group: Group, line: int) -> dict[str, object]:
+        return {"log": self.post.log, "number": group.number, "line": line}
+
+    def _apply(self, group: Group, event: Event) -> None:
+        assert self.step
+        stage = group.stage
+        group.apply(event, self.step.patience(group))
+        if group.stage != stage:
+            self.on_stage(group)
+
+    def catch_up(self, group: Group) -> Group:
+        if not (group.ended or group.number in self._mirrored):
+            for row in self._store.read(_EVENTS, self._place(group, len(group.events))):
+                self._apply(group, Event(*row))
+            if self._store.alone:
+                self._mirrored.add(group.number)
+        return group
+
+    def catch_up_all(self) -> None:
+        assert self.step
+        lengths = None if self._store.alone else dict(self._store.read(_LENGTHS, {"log": self.post.log}))
+        for group in self.step.groups:
+            if lengths is None or lengths.get(group.number, 0) > len(group.events):
+                self.catch_up(group)
+
+    def fed(self, group: Group) -> Group:
+        """The group, with its sum brought up to date."""
+        if group.sum.stages > 1 and (wanted := len(group.events) - group.fed):
+            if len(rows := self._store.read(_MESSAGES, self._place(group, group.fed))) < wanted:
+                raise Overtaken
+            for row in rows[:wanted]:
+                group.feed(row.message)
+        return group
+
+    def append(
+        self,
+        group: Group,
+        event: Event,
+        message: bytes = b"",
+        *,
+        blob: str | None = None,
+        upload: bytes | None = None,
+    ) -> bool:
+        """Write the group's next line. If another instance has, this reads that line and returns False."""
+        line = len(group.events)
+        row = (
+            self._place(group, line) | event._asdict() | {"blob": blob, "message": message, "upload": upload}
+        )
+        mirrored = group.number in self._mirrored
+        self._mirrored.discard(group.number)  # A commit that fails may still have happened.
+        with self._store.write(lock=None) as db:
+            # Checked second: if the line was free only because its log is gone, the new post shows by now.
+            if (written := db.execute(_APPEND, row).rowcount) and not self.current():
+                raise Overtaken
+        if not written:
+            self.catch_up(group)
             return False
-        try:
-            step.receive(device, self.blobs.read(self.blobs.seal(name)), time.monotonic())
-        except Refused:
-            self.blobs.remove(name)
-            raise
+        if mirrored:
+            self._mirrored.add(group.number)
+        self._apply(group, event)
+        if group.fed == line:
+            group.feed(message)
         return True
 
-    def save(self, group: int, *, record: bool) -> None:
-        rows = [{"part": group, "state": self.step.sums[group].save()}]
-        with self._store.write() as db:
-            db.execute(_PUT, rows + [{"part": -1, "state": _RECORD.dump_json(self.step.record)}] * record)
-
-    def save_all(self) -> None:
-        """Then drop the uploads of the turn before, which are summed or given up."""
-        step, record = self.step, self.step.record
-        rows = [
-            {"part": group, "state": found.save()}
-            for group, found in enumerate(step.sums)
-            if not record.result
-        ]
-        with self._store.write() as db:
-            db.execute(_CLEAR)
-            db.execute(_PUT, [*rows, {"part": -1, "state": _RECORD.dump_json(record)}])
-        ask, own = step.ask, {part.blob for part in record.result.parts} if record.result else set()
-        wanted = {
-            "offer",
-            step.offer.plan,
-            ask.brief,
-            ask.model,
-            ask.shared,
-            record.carried,
-            record.model,
-            *own,
-        }
-        self.blobs.keep_only(wanted.__contains__)
-
-    def end_turn(self, silence: Callable[[int], float]) -> None:
-        """Sum the turn. Then begin the next from the edge's own model, or make the step's result."""
-        step, record, ask, start = self.step, self.step.record, self.step.ask, time.thread_time()
-        parts = step.parts(lambda device: self.blobs.read(upload_name(ask.step, record.turn, device)))
-        if not (ask.statistics or step.job.robust != "none" or step.job.protection == "paillier"):
-            total = None
-            for part in parts:
-                assert isinstance(part, Partial)
-                total = part if total is None else total + part
-            parts = iter(self._carry(total))
-        if record.turn + 1 < ask.turns:
-            step.next_turn(silence, time.monotonic())
-        else:
-            written = tuple(self._written(number, part) for number, part in enumerate(parts))
-            counts = {
-                name: getattr(record, name) for name in ("slowest", "cut_off", "bytes_up", "bytes_down")
-            }
-            record.result = Result(
-                job=ask.job, step=ask.step, parts=written, broken=tuple(record.broken), **counts
-            )
-        record.seconds += time.thread_time() - start
-        record.result = record.result and record.result.model_copy(update={"seconds": record.seconds})
-
-    def _carry(self, total: Partial | None) -> list[Partial]:
-        """Add a turn's sum to the earlier turns'. Returns what would go up if this turn were the last."""
-        step, record, ask = self.step, self.step.record, self.step.ask
-        if ask.turns == 1:
-            return [total] if total else []
-        so_far = None
-        if record.carried:
-            stored = safetensors.load(bytes(self.blobs.read(record.carried)))
-            so_far = EdgeRound(
-                stored["moved"], float(stored["weight"][0]), stored["devices"], int(stored["turns"][0])
-            )
-        if total is None:
-            return [so_far.partial(ask.length - (step.job.unit is None))] if so_far else []
-        so_far = EdgeRound.after(so_far, total)
-        assert ask.model
-        name = f"{ask.step}-{self._edge}-{record.turn}"
-        arrays = {key: np.atleast_1d(value) for key, value in vars(so_far).items()}
-        record.carried = self.blobs.write(f"carried-{name}", safetensors.save(arrays))
-        model = so_far.model(np.frombuffer(self.blobs.read(ask.model), step.offer.dtype))
-        record.model = self.blobs.write(f"turn-{name}", model.data.cast("B"))
-        return [so_far.partial(ask.length - (step.job.unit is None))]
-
-    def _written(self, number: int, part: Partial | Sealed) -> Part:
-        ask = self.step.ask
-        name = f"sum-{ask.step}-{self._edge}-{number}"
-        if isinstance(part, Sealed):
-            return Part(
-                blob=self.blobs.write(name, part.data), devices=part.devices, weight=len(part.devices)
-            )
-        mean = np.empty(len(part.total), "float64" if ask.statistics else self.step.offer.dtype)
-        np.divide(part.total, part.weight, out=mean, casting="same_kind")
-        devices = tuple(part.devices.tolist())
-        return Part(blob=self.blobs.write(name, mean.data.cast("B")), devices=devices, weight=part.weight)
+    def upload(self, blobs: Blobs, group: Group, device: int) -> Buffer:
+        if not (rows := self._store.read(_UPLOAD, self._place(group, group.uploads[device]))):
+            raise Overtaken
+        return blobs.read(rows[0].blob) if rows[0].blob else bytes(rows[0].upload)

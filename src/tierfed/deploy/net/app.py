@@ -26,6 +26,7 @@ from tierfed.deploy.net.routes import Call, Caller, Extension, Route, Served, to
 from tierfed.privacy.wire import Refused
 
 MAX_TARGET = 4096
+_ROOTS = ("v1/", "live", "healthz", "readyz", "metrics", "openapi.json")
 
 _LOG = logging.getLogger("tierfed.server")
 
@@ -143,7 +144,7 @@ class App:
 
     async def _serve(self, scope: Scope, headers: dict[bytes, bytes], receive: Receive, visit: _Visit) -> Any:
         query, method, raw = scope["query_string"], scope["method"], scope["raw_path"]
-        if self.prefix and raw.startswith(f"{self.prefix}/v1/".encode()):
+        if self.prefix and raw.startswith(tuple(f"{self.prefix}/{root}".encode() for root in _ROOTS)):
             raw = raw[len(self.prefix) :]
         raw += b"?" + query if query else b""
         address = (scope.get("client") or ("",))[0]

@@ -96,7 +96,7 @@ class Server:
         self._uploads: dict[int, Upload] = {}  # Without their words.
         self._confirms: dict[int, Confirm] = {}
         self._reveals: dict[int, Reveal] = {}
-        self._accepted = (self._adverts, self._shares, self._uploads, self._confirms, self._reveals)
+        self.accepted = (self._adverts, self._shares, self._uploads, self._confirms, self._reveals)
         self._total: Words | None = None
         self._added: set[int] = set()
 
@@ -110,26 +110,41 @@ class Server:
         length: int,
         min_group: int = 3,
         statistics: bool = False,
+        secret: bytes | None = None,
     ) -> Self:
-        """Start one group's sum. `sum_id` names the job, the round and what is summed in it."""
-        key = KeyPair(os.urandom(KEY_SIZE))
+        """Start one group's sum. `sum_id` names the job, the round and what is summed in it.
+
+        Servers that are opened with one fresh `secret` serve one sum, if they `record` the same messages.
+        """
+        key = KeyPair(secret or os.urandom(KEY_SIZE))
         roster = Roster(sum_id, tuple(sorted(members)), min_group, length, statistics, key.public)
         return cls(roster, key.secret, enrolled)
+
+    @property
+    def secret(self) -> bytes:
+        return self._key.secret
 
     @property
     def awaited(self) -> Members:
         """The devices that may still answer in this stage."""
         if self.stage >= Stage.DONE:
             return ()
-        return tuple(device for device in self.invited if device not in self._accepted[self.stage])
+        return tuple(device for device in self.invited if device not in self.accepted[self.stage])
 
     @property
     def has_quorum(self) -> bool:
         """Whether `advance` would succeed now."""
-        return self.stage < Stage.DONE and len(self._accepted[self.stage]) >= self.roster.threshold
+        return self.stage < Stage.DONE and len(self.accepted[self.stage]) >= self.roster.threshold
 
     def receive(self, message: Message) -> None:
         """Accept a device's message, or raise `Refused`."""
+        checked = self.check(message)
+        if isinstance(message, Upload):
+            self._add(message)
+        self.record(checked)
+
+    def check(self, message: Message) -> Addressed:
+        """What to `record` of a message that may be accepted. It changes nothing."""
         stage = _STAGES.get(type(message))
         if stage is None or not isinstance(message, Addressed):
             raise Refused(f"Devices send no {type(message).__name__} message.")
@@ -140,8 +155,8 @@ class Server:
         elif isinstance(message, Tagged):
             require(device in self._adverts, f"Device {device} has sent no keys for this sum.")
             message.authenticate(self._channel(device))
-        if device in self._accepted[stage]:
-            if self._accepted[stage][device] == _stripped(message):
+        if device in self.accepted[stage]:
+            if self.accepted[stage][device] == _stripped(message):
                 raise Repeated(f"This {name} message has been accepted.")
             raise Refused(f"Device {device} has already sent another {name} message.")
         require(
@@ -149,16 +164,14 @@ class Server:
         )
         require(device in self.invited, f"Device {device} dropped out at an earlier stage.")
         self._check(message)
-        if isinstance(message, Upload):
-            self._add(message)
-        self._record(_stripped(message))
+        return _stripped(message)
 
     def advance(self) -> None:
         """End this stage for good; whoever has not answered has dropped out. Raises `TooFew`."""
         if self.stage >= Stage.DONE:
             raise RuntimeError("The sum has ended.")
         if not self.has_quorum:
-            answers, self.stage, self._total = len(self._accepted[self.stage]), Stage.FAILED, None
+            answers, self.stage, self._total = len(self.accepted[self.stage]), Stage.FAILED, None
             raise TooFew(
                 f"Only {answers} of {len(self.roster.members)} devices remain, and a masked sum over them "
                 f"needs {self.roster.threshold}."
@@ -212,7 +225,7 @@ class Server:
         return Partial(total, float(weight), np.array(survivors, np.int64))
 
     def save(self) -> bytes:
-        messages = [stage[device].to_bytes() for stage in self._accepted for device in sorted(stage)]
+        messages = [stage[device].to_bytes() for stage in self.accepted for device in sorted(stage)]
         return _Saved(
             self.roster.to_bytes(), self._key.secret, int(self.stage), tuple(enumerate(messages))
         ).to_bytes()
@@ -223,7 +236,7 @@ class Server:
         server = cls(Roster.from_bytes(saved.roster), saved.secret, enrolled)
         server.stage = Stage(saved.stage)
         for _, data in saved.accepted:
-            server._record(Addressed.from_bytes(data))
+            server.record(Addressed.from_bytes(data))
         return server
 
     @property
@@ -240,7 +253,7 @@ class Server:
 
     @property
     def invited(self) -> Members:
-        return tuple(sorted(self._accepted[self.stage - 1])) if self.stage else self.roster.members
+        return tuple(sorted(self.accepted[self.stage - 1])) if self.stage else self.roster.members
 
     def _channel(self, device: int) -> bytes:
         if device not in self._channels:
@@ -281,8 +294,8 @@ class Server:
             self._total += words
         self._added.add(upload.device)
 
-    def _record(self, message: Addressed) -> None:
-        self._accepted[_STAGES[type(message)]][message.device] = message  # type: ignore[assignment]
+    def record(self, message: Addressed) -> None:
+        self.accepted[_STAGES[type(message)]][message.device] = message  # type: ignore[assignment]
 
 
 def _stripped(message: Addressed) -> Addressed:

@@ -26,6 +26,7 @@ Receipt = Literal["accepted", "late", "again", "resend"]
 
 MAX_WEIGHTS = 2**29
 INLINE = 2**18  # Bytes of a model or an upload that go with their message, and not as a blob.
+OFFER = "offer"  # The blob with the signed offer.
 OFFER_PURPOSE = "job"
 LEFT = "it has left"
 SPENT = "its privacy budget does not cover the job; its own log says how"
@@ -125,7 +126,7 @@ class Exam(Message):
     """Which of a device's rows to score, and how."""
 
     rows: Literal["train", "validation", "holdout"]
-    scores: Literal["loss", "plain", "detailed"]
+    scores: Literal["loss", "plain", "detailed", "personal"]
 
 
 class Ask(Message):

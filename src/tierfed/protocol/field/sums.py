@@ -1,18 +1,20 @@
 """An edge's side of one group's sum, under each kind of protection, and the plain upload's bytes.
 
-A sum remembers which devices uploaded, and reads their stored uploads when it closes, in order of device.
+A sum keeps no vector. It reads the stored uploads one at a time when it closes, in order of device.
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tierfed.core.arrays import Floats
 from tierfed.core.compression import from_int8, int8_size
 from tierfed.core.job import Job
+from tierfed.core.split_options import SPLIT_METHODS
 from tierfed.core.sums import Partial
 from tierfed.privacy import masks
 from tierfed.privacy.fixed_point import MAX_WEIGHT
@@ -41,7 +43,11 @@ class PlainFormat:
     def of(cls, job: Job, ask: Ask, dtype: str) -> "PlainFormat":
         if ask.statistics:
             return cls(ask.length, np.dtype("<f8"), 0)
-        compressed = ask.length - (job.unit is None) if job.compress == "int8" else 0
+        compressed = (
+            ask.length - (job.unit is None)
+            if job.compress == "int8" and job.method not in SPLIT_METHODS
+            else 0
+        )
         return cls(ask.length, np.dtype(dtype).newbyteorder("<"), compressed)
 
     @property
@@ -73,80 +79,52 @@ class Sealed:
     devices: tuple[int, ...]
 
 
-class GroupSum(Protocol):
-    upload_stage: int
+class GroupSum(ABC):
+    stages, upload_stage = 1, 0
+    needed: int  # Answers, in each stage.
     largest: int  # Bytes in a message.
 
     @property
     def needs_peers(self) -> bool:
         """Whether this stage's request must come with the members' credentials."""
-
-    @property
-    def stage(self) -> int: ...
-    @property
-    def ended(self) -> bool: ...
-    @property
-    def needed(self) -> int: ...
-    @property
-    def invited(self) -> Sequence[int]: ...
-    @property
-    def awaited(self) -> Sequence[int]: ...
-
-    def request(self, device: int) -> bytes: ...
-
-    def receive(self, device: int, data: Buffer) -> None:
-        """Take in an awaited device's message, or raise `Refused` and change nothing."""
-
-    def advance(self) -> None:
-        """End a stage that has the answers it needs."""
-
-    def result(self, stored: Stored) -> list[Partial] | list[Sealed]: ...
-
-    def save(self) -> bytes: ...
-
-
-class _OneStage:
-    upload_stage = stage = 0
-    needs_peers = False
-
-    def __init__(self, members: Sequence[int], needed: int, saved: bytes | None) -> None:
-        self.invited, self.needed = members, needed
-        self.ended = bool(saved and saved[0])
-        self._uploaded = set(np.frombuffer(saved, "<i8", offset=1).tolist()) if saved else set()
-
-    @property
-    def awaited(self) -> Sequence[int]:
-        return [] if self.ended else [device for device in self.invited if device not in self._uploaded]
-
-    def advance(self) -> None:
-        self.ended = True
-
-    def save(self) -> bytes:
-        return bytes([self.ended]) + np.array(sorted(self._uploaded), "<i8").tobytes()
-
-
-class PlainSum(_OneStage):
-    def __init__(
-        self, members: Sequence[int], form: PlainFormat, *, statistics: bool, apart: bool, saved: bytes | None
-    ) -> None:
-        """With `apart`, each upload is a part of its own, for a robust rule to compare."""
-        super().__init__(members, 1, saved)
-        self._form, self._statistics, self._apart, self.largest = form, statistics, apart, form.size
+        return False
 
     def request(self, device: int) -> bytes:
         return b""
 
-    def receive(self, device: int, data: Buffer) -> None:
+    def request_size(self, device: int) -> int:
+        return len(self.request(device))
+
+    @abstractmethod
+    def check(self, device: int, data: Buffer) -> bytes:
+        """What to `record` of an awaited device's message, or else `Refused`. It changes nothing."""
+
+    def record(self, message: bytes) -> None:  # noqa: B027 (a sum of one stage needs no memory)
+        pass
+
+    def advance(self) -> None:  # noqa: B027
+        """End a stage that has the answers it needs."""
+
+    @abstractmethod
+    def result(self, devices: list[int], stored: Stored) -> Iterable[Partial] | list[Sealed]: ...
+
+
+class PlainSum(GroupSum):
+    def __init__(self, form: PlainFormat, *, statistics: bool, apart: bool) -> None:
+        """With `apart`, each upload is a part of its own, for a robust rule to compare."""
+        self._form, self._statistics, self._apart = form, statistics, apart
+        self.needed, self.largest = 1, form.size
+
+    def check(self, device: int, data: Buffer) -> bytes:
         vector, weight = self._form.read(data)
         require(
             1 <= weight <= (1 if self._statistics else MAX_WEIGHT), "The upload's weight is out of range."
         )
         require(usable(vector[None])[0], "The upload is not finite.")
-        self._uploaded.add(device)
+        return b""
 
-    def result(self, stored: Stored) -> list[Partial]:
-        devices = sorted(self._uploaded)
-        return [self._sum(part, stored) for part in ([[d] for d in devices] if self._apart else [devices])]
+    def result(self, devices: list[int], stored: Stored) -> Iterable[Partial]:
+        return (self._sum(part, stored) for part in ([[d] for d in devices] if self._apart else [devices]))
 
     def _sum(self, devices: list[int], stored: Stored) -> Partial:
         total, weights = np.zeros(self._form.length), 0
@@ -158,23 +136,20 @@ class PlainSum(_OneStage):
         return Partial(total, weights, np.array(devices))
 
 
-class EncryptedSum(_OneStage):
-    def __init__(
-        self, members: Sequence[int], job: Job, task: Task, enrolled: Enrolled, saved: bytes | None
-    ) -> None:
-        super().__init__(members, job.min_group, saved)
+class EncryptedSum(GroupSum):
+    def __init__(self, job: Job, task: Task, enrolled: Enrolled) -> None:
         self._terms, self._enrolled = paillier_terms(job, task), enrolled
-        self.largest = self._terms.max_message_size
+        self.needed, self.largest = job.min_group, self._terms.max_message_size
 
     def request(self, device: int) -> bytes:
         return self._terms.to_bytes()
 
-    def receive(self, device: int, data: Buffer) -> None:
+    def check(self, device: int, data: Buffer) -> bytes:
         self._added([device], lambda _: data)
-        self._uploaded.add(device)
+        return b""
 
-    def result(self, stored: Stored) -> list[Sealed]:
-        total = self._added(sorted(self._uploaded), stored).close()
+    def result(self, devices: list[int], stored: Stored) -> list[Sealed]:
+        total = self._added(devices, stored).close()
         return [Sealed(total.to_bytes(), total.devices)]
 
     def _added(self, devices: list[int], stored: Stored) -> "paillier.Edge":
@@ -193,61 +168,49 @@ def paillier_terms(job: Job, task: Task) -> "paillier.Terms":
     return Terms(ask.sum_id(0), task.certificate, len(task.seats), job.min_group, ask.length, ask.statistics)
 
 
-class MaskedSum:
-    upload_stage = int(masks.Stage.UPLOAD)
+class MaskedSum(GroupSum):
+    stages, upload_stage = int(masks.Stage.DONE), int(masks.Stage.UPLOAD)
 
     def __init__(
-        self, members: Sequence[int], job: Job, ask: Ask, turn: int, enrolled: Enrolled, saved: bytes | None
+        self, members: Sequence[int], job: Job, ask: Ask, turn: int, enrolled: Enrolled, secret: bytes
     ) -> None:
-        self._server = (
-            masks.Server.restore(saved, enrolled)
-            if saved
-            else masks.Server.open(
-                ask.sum_id(turn),
-                members,
-                enrolled,
-                length=ask.length,
-                min_group=job.min_group,
-                statistics=ask.statistics,
-            )
+        self._server = masks.Server.open(
+            ask.sum_id(turn),
+            members,
+            enrolled,
+            length=ask.length,
+            min_group=job.min_group,
+            statistics=ask.statistics,
+            secret=secret,
         )
         self.needed, self.largest = self._server.roster.threshold, self._server.roster.max_message_size
-
-    @property
-    def stage(self) -> int:
-        return int(self._server.stage)
+        self._request_size = 0  # The same for all in a stage.
 
     @property
     def needs_peers(self) -> bool:
         return self._server.stage == masks.Stage.SHARES
 
-    @property
-    def ended(self) -> bool:
-        return self._server.stage >= masks.Stage.DONE
-
-    @property
-    def invited(self) -> Sequence[int]:
-        return self._server.invited
-
-    @property
-    def awaited(self) -> Sequence[int]:
-        return self._server.awaited
-
     def request(self, device: int) -> bytes:
-        return self._server.request(device).to_bytes()
+        self._request_size = len(request := self._server.request(device).to_bytes())
+        return request
 
-    def receive(self, device: int, data: Buffer) -> None:
-        message = Addressed.from_bytes(bytes(data))
+    def request_size(self, device: int) -> int:
+        return self._request_size or len(self.request(device))
+
+    def check(self, device: int, data: Buffer) -> bytes:
+        message = Addressed.from_bytes(data)
         require(message.device == device, "The message is another device's.")
-        self._server.receive(message)
+        kept = self._server.check(message)
+        return kept.to_bytes() if isinstance(message, Upload) else bytes(data)
+
+    def record(self, message: bytes) -> None:
+        self._server.record(Addressed.from_bytes(message))
 
     def advance(self) -> None:
         self._server.advance()
+        self._request_size = 0
 
-    def result(self, stored: Stored) -> list[Partial]:
+    def result(self, devices: list[int], stored: Stored) -> list[Partial]:
         for device in self._server.missing:
-            self._server.readd(Upload.from_bytes(bytes(stored(device))))
+            self._server.readd(Upload.from_bytes(stored(device)))
         return [self._server.result()]
-
-    def save(self) -> bytes:
-        return self._server.save()
