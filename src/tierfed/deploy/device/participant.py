@@ -12,6 +12,7 @@ from safetensors import numpy as safetensors
 
 from tierfed.core.arrays import Floats, Ids
 from tierfed.core.errors import InputError
+from tierfed.core.marking import Marking
 from tierfed.core.methods import Method, method_class
 from tierfed.core.policy import Policy
 from tierfed.core.work import Assignment, Executor
@@ -20,6 +21,7 @@ from tierfed.deploy.device.comparing import comparison
 from tierfed.deploy.device.holdings import Holdings
 from tierfed.deploy.device.kept import keep
 from tierfed.deploy.device.learner import Learner, learner_for
+from tierfed.deploy.device.personal import personalise
 from tierfed.deploy.trust.files import write_private
 from tierfed.learn.scoring import tally_rows
 from tierfed.privacy.guard import Guard, check_lifetime_budgets, lifetime_budgets
@@ -140,15 +142,19 @@ class Participant:
         require(settled != (ask.kind in ("scaling", "census")), f"The job is not at its {ask.kind} step.")
         charge, budget = self.briefing.charge(ask), self.briefing.budget
         multiplier = budget.multiplier(charge, group_size) if budget and charge else 0.0
+        own, home, job = weights, self._folder.parents[1], self.briefing.job
         if weights is not None:
-            keep(self._folder.parents[1], self.briefing, ask, weights, self._fetch)
+            if ask.kind == "scores" and job.personalize_epochs:
+                own = personalise(job, ask.job, self._executor, weights, work.seat.slot, home)
+            assert own is not None
+            keep(home, self.briefing, ask, own, self._fetch)
         if ask.kind == "round":
             require(weights is not None, "The round has no model.")
             assert weights is not None
             vector = self._train(work, weights, multiplier)
         else:
             vector = np.concatenate(
-                [self._answer(*question, multiplier) for question in self._questions(ask, weights)]
+                [self._answer(*question, multiplier) for question in self._questions(ask, weights, own)]
             )
         if ask.exams:
             vector = np.append(vector, self._cpu_spent() if ask.kind == "scores" and not self._guard else 0)
@@ -167,7 +173,9 @@ class Participant:
             else tally(rows)
         )
 
-    def _questions(self, ask: Ask, weights: Floats | None) -> list[tuple[Tally, Ids, float]]:
+    def _questions(
+        self, ask: Ask, weights: Floats | None, own: Floats | None
+    ) -> list[tuple[Tally, Ids, float]]:
         """Each tally that a step asks for, with its rows and its sensitivity."""
         briefing = self.briefing
         if ask.kind == "scaling":
@@ -186,8 +194,7 @@ class Participant:
             weights is not None and len(ask.exams) in ((1,) if self._guard else (1, 2)),
             "The exam is malformed.",
         )
-        assert weights is not None
-        predictor = self._learner.predictor.load(weights)
+        assert weights is not None and own is not None
         questions: list[tuple[Tally, Ids, float]] = []
         # A plan might mix rows, and then one record could change every answer in its batch.
         singly = briefing.job.unit == "record"
@@ -195,9 +202,13 @@ class Participant:
             shards: Shards = getattr(self._fleet, exam.rows) or replace(self._fleet.train, rows=_NOBODY)
             marking = exams.marking(briefing, exam, ask.threshold)
 
-            tally = partial(tally_rows, predictor, marking, shards, singly=singly)
+            model = own if exam.scores == "personal" else weights
+            tally = partial(self._tally, model, marking, shards, singly)
             questions.append((tally, shards.rows, marking.sensitivity(briefing.offer.label_shape)))
         return questions
+
+    def _tally(self, model: Floats, marking: Marking, shards: Shards, singly: bool, rows: Ids) -> Floats:
+        return tally_rows(self._learner.predictor.load(model), marking, shards, rows, singly=singly)
 
     def _train(self, work: Work, weights: Floats, multiplier: float) -> Floats:
         job, offer, ask, method = self.briefing.job, self.briefing.offer, work.ask, self._method

@@ -130,6 +130,8 @@ def unpack(
         taken = Counter(offer.split.cuts[cut].cut.name for cut in course.cuts.values())
         summary["split"] = split_facts(job, taken)
         summary["notices"].append(split_notice(job))
+    if course.personalized is not None:
+        summary["personalized"] = course.personalized
     if (budget := briefing.budget) and job.delta:
         # Each device's own ledger holds it to the plan, and the cloud cannot know how much less it spent.
         summary["privacy"] = budget.statement(accounting.epsilon(budget.plan, job.delta), None)

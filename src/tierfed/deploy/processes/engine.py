@@ -12,6 +12,7 @@ from tierfed.core.errors import InputError, TierfedError
 from tierfed.core.events import Listener, Notice, Serving
 from tierfed.core.job import Job
 from tierfed.deploy.device.holdings import DealtShard
+from tierfed.deploy.device.personal import gathered
 from tierfed.deploy.jobs.operating import Jobs
 from tierfed.deploy.jobs.packing import make_offer, unpack
 from tierfed.deploy.members.founding import init
@@ -96,6 +97,10 @@ def train(job: Job, given: Given, folder: runs.RunFolder | None, listen: Listene
         jobs = Jobs(operator, patience=1)
         id = _see_through(jobs, troupe, cast, inputs, given, job, listen)
         finished = unpack(jobs.fetch(id), job.out, given.model, given.loss, inputs.loaded)
+        if job.personalize_epochs:
+            names = [name for name, _, _ in cast.devices]
+            homes = [home / f"device-{number}" for number in range(len(names))]
+            finished = replace(finished, names=names, personal=gathered(homes, id, finished.weights))
     stated = {name: getattr(job, name) for name in ("data", "test", "holdout", "devices", "edges")}
     finished.summary.update({} if job.unit else {"data_digest": digests})
     finished.summary["notices"][:0] = [] if job.unit else inputs.loaded.notices

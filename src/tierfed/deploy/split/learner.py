@@ -39,7 +39,7 @@ class SplitLearner:
         for name in self._plans.keys() - wanted:
             self._plans.pop(name).close()
         with contextlib.ExitStack() as self.stack:
-            self.work, self.division = work, division
+            self.work, self.division, self._predictor = work, division, _Predictor(self)
             yield
 
     def plan(self, piece: Piece) -> Plan:
@@ -75,7 +75,7 @@ class SplitLearner:
 
     @property
     def predictor(self) -> Predictor:
-        return _Predictor(self) if self.division.back else PlanPredictor(self.whole)
+        return self._predictor if self.division.back else PlanPredictor(self.whole)
 
     def executor(self, shards: Shards, recipe: Recipe, shifts: Floats | None) -> "_Executor":
         return _Executor(self, shards, recipe, shifts)
@@ -120,9 +120,16 @@ class _Executor:
 
 @dataclass
 class _Predictor:
+    """An order names one model, so all its exams share one lease."""
+
     learner: SplitLearner
+    _loaded: Floats | None = None
 
     def load(self, weights: Floats) -> Self:
+        if self._loaded is weights:
+            return self
+        require(self._loaded is None, "A split model is scored with one set of weights at a time.")
+        self._loaded = weights
         require(not self.learner.job.unit, "Under privacy, no activations leave without noise.")
         cut = self.learner.division.cut
         self._rows = max(wire.SCORING_BYTES // (4 * max(cut.width, cut.back_width, cut.held // 4)), 1)

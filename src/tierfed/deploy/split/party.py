@@ -153,7 +153,8 @@ class PartyParticipant(SplitParticipant):
         if self._columns and self._columns.kept is None:
             raise InputError("This party's ids are not those that the job aligned. Restore its table.")
         self._silent = not self._party.labels and work.ask.kind != "scaling"
-        return super().release(work, weights, group_size)
+        in_step = work.seat.model_copy(update={"slot": 0})  # All parties draw the same batches.
+        return super().release(work.model_copy(update={"seat": in_step}), weights, group_size)
 
     def _answer(self, tally: Tally, rows: Ids, sensitivity: float, multiplier: float) -> Floats:
         """Rows are counted and scored once, where their labels are."""

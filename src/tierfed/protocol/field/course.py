@@ -60,6 +60,7 @@ class Course:
     record: dict[str, Any] | None = None  # The last round's line, until its check is in.
     threshold: float = 0.0
     scores: Scores = field(default_factory=lambda: Scores({}, {}, {}))
+    personalized: dict[str, Any] | None = None
     failure: str | None = None
     verdict: contest.Verdict | None = None
     cuts: dict[int, int] = field(default_factory=dict)  # Each device's, when it last trained.
@@ -250,7 +251,8 @@ class Conductor:
         if phase == "threshold":
             return (exams.for_threshold(self.briefing),)
         if phase == "scores":
-            return (Exam(rows="holdout", scores="detailed"),)
+            own = (Exam(rows="holdout", scores="personal"),) * bool(job.personalize_epochs)
+            return (Exam(rows="holdout", scores="detailed"), *own)
         if job.unit:
             return ()
         curve = bool(job.holdout) and self.course.journal.on_curve(job, _CURVE_POINTS)
@@ -278,7 +280,9 @@ class Conductor:
                 course.threshold = marking.rule.best_threshold(tally[:-2], deviation)
                 continue
             scores = marking.read(tally, deviation)
-            if course.phase == "scores":
+            if exam.scores == "personal":
+                course.personalized = scores.metrics if job.holdout else {}
+            elif course.phase == "scores":
                 course.scores = scores if job.holdout else course.scores
                 course.traffic.device_seconds = 0.0 if job.unit else float(total[-1])
             elif course.record is not None and exam.rows == "holdout":
