@@ -89,7 +89,7 @@ def test_a_time_is_understood_in_any_unit(time):
         b"1" * 10**4,
         b" " * 2**21,
         b'"\\ud800"',
-        b"\x1b[2J",
+        b"\x7f",
     ]
     + [{"x": 1, "time": time} for time in (12, "noon", 4e9, [1], True)]
     + [{"x": [1]}, {"": 1}, {"Time": 1}, {"x": 10**400}, json.loads('{"x":' * 50 + "1" + "}" * 50)],
@@ -244,6 +244,12 @@ def test_a_store_refuses_other_files_formats_and_layouts(tmp_path):
     assert (other.read_text(), store.stat().st_mode & 0o77) == ("a,b\n1,2\n", 0)
     with pytest.raises(tierfed.InputError, match="made with every 1"):
         Store(store, Layout(every=2))
+    Store(store, Layout(every=1, label="failed")).close()
+    with pytest.raises(tierfed.InputError, match="made with label failed"):
+        Store(store, Layout(every=1))
+    with pytest.raises(tierfed.InputError, match="not a store"):
+        label(absent := tmp_path / "absent.db", "yes", at=START)
+    assert not absent.exists()
     db = sqlite3.connect(store)
     db.execute(f"PRAGMA user_version = {store_module.FORMAT + 1}")
     db.close()

@@ -19,6 +19,7 @@ from tierfed.data.collect.readings import (
     value_of,
 )
 from tierfed.data.schema import Column
+from tierfed.data.sources import kind_of
 from tierfed.data.tables.cells import Cells
 from tierfed.data.tables.formats import open_table
 from tierfed.data.words import listing
@@ -41,6 +42,8 @@ def label_of(label: Any, at: Any, until: Any, machine: str | None) -> Label:
 
 def labels_in(source: Any, name: str, options: ReadOptions) -> list[Label]:
     """Rows that have no label are skipped. Any other fault refuses the whole table."""
+    if kind_of(source) != "table":
+        raise InputError(f"{source} is not a table. Give one, or a single label with at.")
     table = open_table(source, "the data frame", options, None)
     own = {key: table.find(key) for key in (name, TIME, UNTIL, MACHINE)}
     if not (own[name] and own[TIME]):

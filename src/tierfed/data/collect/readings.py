@@ -16,6 +16,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _EARLIEST = 946_684_800 * SECOND  # The year 2000. Less is an uptime, or a clock that was never set.
 _AHEAD = 86_400 * SECOND
 _LARGEST = 1e100  # So that squares and their sums stay finite.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|[+-]?(nan|inf|infinity)", re.IGNORECASE)
 
 Value: TypeAlias = float | str
@@ -72,9 +73,9 @@ def moment_of(given: Any, zone: tzinfo = UTC) -> int:
 
 def value_of(given: Any) -> Value:
     if isinstance(given, str):
-        text = given.strip()
+        text = given.strip() if given.isprintable() else tidy(given)
         if not _NUMBER.fullmatch(text):
-            if len(text) > MAX_TEXT or not text.isprintable():
+            if len(text) > MAX_TEXT or _UNPRINTABLE.search(text):
                 raise Malformed(f"{quoted(text)} is not printable text of up to {MAX_TEXT} characters")
             return text
         given = float(text)
@@ -92,6 +93,6 @@ def text_of(value: Value) -> str:
 @lru_cache(maxsize=4096)
 def name_of(given: str) -> str:
     name = tidy(given) if len(given) <= MAX_TEXT else ""
-    if not name or not name.isprintable() or name_key(name) in (TIME, MACHINE):
+    if not name or _UNPRINTABLE.search(name) or name_key(name) in (TIME, MACHINE):
         raise Malformed(f"{quoted(given)} cannot name a column or a machine")
     return name

@@ -18,7 +18,7 @@ import numpy as np
 from tierfed.core.arrays import Array
 from tierfed.core.errors import InputError, TierfedError, nearest
 from tierfed.data.collect.aligning import cells, typed
-from tierfed.data.collect.readings import TIME, Reading, Value
+from tierfed.data.collect.readings import TIME, Reading, Value, key_of
 from tierfed.data.collect.settings import SECOND, Layout
 
 FORMAT = 1
@@ -46,8 +46,10 @@ Rows: TypeAlias = dict[str, dict[str, Array]]  # Each machine's columns, `time` 
 
 def is_store(path: Path) -> bool:
     """Asks SQLite, since closing the file by any other means would drop this process's locks on it."""
+    if not path.is_file():
+        return False
     with suppress(sqlite3.Error):
-        db = sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True)
+        db = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro&immutable=1", uri=True)
         try:
             db.execute("PRAGMA writable_schema = ON")  # Tolerates a file that is being written.
             return bool(db.execute("PRAGMA application_id").fetchone()[0] == int.from_bytes(_MARK))
@@ -70,9 +72,7 @@ class Store:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(mode=0o600)
         if not (is_store(path) or (layout is not None and path.is_file() and not path.stat().st_size)):
-            raise InputError(
-                f"{path} is not a store of readings. Name one that `tierfed collect` made or may make."
-            )
+            raise InputError(f"{path} is not a store of readings. Check the path.")
         with self._explained():
             self.db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
             for setting in ("synchronous = FULL", "fullfsync = ON", f"journal_size_limit = {2**22}"):
@@ -99,9 +99,11 @@ class Store:
             )
         if layout is None:
             return
-        if version and self.db.execute("SELECT 1 FROM channels").fetchone():
+        if names := {key_of(name) for (name,) in self.db.execute("SELECT DISTINCT name FROM channels")}:
             old = Layout(**self.fact("layout"))
-            if changed := [name for name in _FIXED if getattr(old, name) != getattr(layout, name)]:
+            # A label may be added later, unless that would hide a column.
+            fixed = _FIXED + ("label",) * bool(old.label or key_of(layout.label or "") in names)
+            if changed := [name for name in fixed if getattr(old, name) != getattr(layout, name)]:
                 raise InputError(
                     f"{self.path} was made with {changed[0]} {getattr(old, changed[0]) or 'left out'}, and its rows "
                     "must stay alike. Give the same again, or start another store."
