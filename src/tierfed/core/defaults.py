@@ -37,6 +37,10 @@ def before_reading(job: Job) -> Job:
 def settle(job: Job, census: Census, *, own_loss: bool = False) -> Job:
     """The job with every choice made. Settling a settled job changes nothing."""
     job = job.model_copy(update={"model": _model(job, census)})
+    if job.task == "anomaly" and not job.unit and (rows := census.rows or 0) <= _VALIDATED_ROWS[1]:
+        # The threshold needs rows that were not trained on, whoever is in charge of the optimiser.
+        job = job.filled(keep="last") if job.lr or job.optimizer else job
+        job = job.filled(validation=_VALIDATION if rows > 5000 else 2 * _VALIDATION if rows >= 10 else 0.0)
     if job.lr or job.optimizer:  # The user is in charge of the optimiser, and gets nothing unasked.
         job = job.filled(optimizer="sgd", momentum=0.0, weight_decay=0.0, schedule="constant")
         job = job.filled(edge_rounds=1, validation=0.0)
@@ -155,8 +159,6 @@ def _for_anomalies(job: Job, census: Census) -> Job:
     rows, width = census.rows, math.prod(census.input_shape)
     job = _spread_out(job, census, _ANOMALY_ROUNDS, _clamp(1e8 / (width + 100) / rows, 3, 100))
     job = job.filled(batch_size=2 ** round(math.log2(_clamp(rows / census.devices / 40, 16, 512))))
-    if _VALIDATED_ROWS[0] <= rows <= _VALIDATED_ROWS[1]:  # The threshold comes from these.
-        job = job.filled(validation=_VALIDATION if rows > 5000 else 2 * _VALIDATION)
     # The size of the gradient falls with the width of a row and with the error, which only Adam makes up for.
     return job.filled(lr=0.05 if job.optimizer == "sgd" else 0.001 if ":" in job.model else 0.003)
 

@@ -22,6 +22,11 @@ def fleet_of(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fle
     options, schema, timeline = request.options, corpus.schema, corpus.timeline
     y = np.full(corpus.x.shape[0], NO_LABEL if schema.negative else 0) if corpus.y is None else corpus.y
     tensors, unit = schema.kind == "tensor", "window" if timeline else "row"
+    whole = tensors and not (options.holdout or options.validation or request.anomaly)
+    if whole and len(corpus.sizes) > 1:  # Nothing is dealt, which spares a great fleet the memory for it.
+        everything = np.arange(len(y), dtype=np.int32 if len(y) < 2**31 else np.int64)
+        train = Shards(corpus.x, y, everything, np.cumsum([0, *corpus.sizes]))
+        return _fleet(_names(corpus, sources), train, None, None, corpus, request)
     if tensors or request.anomaly:
         rows = np.arange(len(y))
     else:
@@ -35,10 +40,10 @@ def fleet_of(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fle
     classes = narrow(np.maximum(y, 0)) if y.ndim == 1 and y.dtype.kind == "i" else None
     order = rows if request.private else shuffled(rows, partition, shuffling)
     order = order if classes is None else sorted_by(classes, order)
-    source_of = np.repeat(narrow(np.arange(len(sources))), corpus.sizes)
+    source_of = np.repeat(narrow(np.arange(len(corpus.sizes))), corpus.sizes)
     lots = fingerprint.lots(corpus.x, y, source_of, options.seed) if request.private else None
-    if len(sources) > 1:
-        owners, names = source_of, device_names(sources)
+    if len(corpus.sizes) > 1:
+        owners, names = source_of, _names(corpus, sources)
     elif groups := _groups(corpus, request):
         owners, names = groups
     else:
@@ -60,7 +65,7 @@ def fleet_of(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fle
             dealing,
             lots,
         )
-        names = [f"device{number}" for number in range(1, devices + 1)]
+        names = _numbered(devices)
     if timeline and schema.signal:
         # Classes often come one after another, and then the end of a recording would hold only the last.
         strata = classes if classes is not None and schema.signal.stride else np.zeros(len(y), np.uint8)
@@ -87,10 +92,30 @@ def fleet_of(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fle
         raise InputError(
             f"No {normal}{unit}s are left to train on. Lower --holdout and --validation, or add rows."
         )
+    return _fleet(names, train, shards(VALIDATION), shards(HOLDOUT), corpus, request)
+
+
+def _numbered(devices: int) -> list[str]:
+    return [f"device{number}" for number in range(1, devices + 1)]
+
+
+def _names(corpus: Corpus, sources: Sequence[Source]) -> list[str]:
+    return device_names(sources) if len(sources) > 1 else _numbered(len(corpus.sizes))
+
+
+def _fleet(
+    names: list[str],
+    train: Shards,
+    validation: Shards | None,
+    holdout: Shards | None,
+    corpus: Corpus,
+    request: Request,
+) -> Fleet:
+    tensors, unit = corpus.schema.kind == "tensor", "window" if corpus.timeline else "row"
     if (idle := int((train.sizes == 0).sum())) and not request.private:
         request.notices.append(f"{idle:,} of the {len(names):,} devices have no rows to train on.")
     test = _test(*corpus.test, tensors, unit, request) if corpus.test else None
-    return Fleet(names, train, shards(VALIDATION), shards(HOLDOUT), test)
+    return Fleet(names, train, validation, holdout, test)
 
 
 def _groups(corpus: Corpus, request: Request) -> tuple[Ids, list[str]] | None:

@@ -1,7 +1,7 @@
 """Sources whose rows are arrays of one shape: images, IDX files and .npz files."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +48,11 @@ def read(sources: Sequence[Any], test: Any, request: Request) -> Corpus:
         parts += [each.test] if each.test else [] if test is None else [each.train]
     parts = _without(parts, options.ignore)
     sites = len(sources)
-    has_labels = all(part.y is not None for part in parts) or (request.needs_label and not request.anomaly)
-    if request.anomaly and not options.negative and len({str(y) for p in parts for y in _distinct(p)}) < 2:
-        has_labels = has_labels and bool(given and given.negative)  # One folder's name labels nothing.
-    elif request.anomaly and not has_labels:
-        parts, has_labels = [_blank(part) if part.y is None else part for part in parts], True
-    if has_labels:
+    if request.anomaly:
+        # The name of a lone folder labels nothing.
+        names = {str(name) for part in parts if part.y is not None for name in np.unique(part.y)}
+        has_labels = bool(given.negative if given else options.negative or len(names) > 1)
+    elif has_labels := request.needs_label or all(part.y is not None for part in parts):
         parts = [part.with_labels(notices) for part in parts]
 
     kind = kind_of(sources[0])
@@ -88,14 +87,6 @@ def read(sources: Sequence[Any], test: Any, request: Request) -> Corpus:
         test=(_stacked(xs[sites:]), _stacked(ys[sites:]) if ys else None) if xs[sites:] else None,
         facts=lambda: _facts(schema, x, sum(len(part) for part in parts[sites:]), options.ignore),
     )
-
-
-def _distinct(part: Part) -> list[Any]:
-    return [] if part.y is None else list(np.unique(part.y))
-
-
-def _blank(part: Part) -> Part:
-    return replace(part, y=np.full(len(part), "")) if isinstance(part, binary.Stored) else part
 
 
 def _stacked(arrays: Sequence[Array]) -> Array:
@@ -147,7 +138,7 @@ def _amounts(part: Part) -> Array:
 def _encode_labels(
     parts: Sequence[Part], sites: int, schema: Schema, request: Request
 ) -> tuple[Schema, Sequence[Array]]:
-    values = [part.y for part in parts if part.y is not None]
+    values = [np.full(len(part), "") if part.y is None else part.y for part in parts]
     task = request.schema.task if request.schema else request.options.task
     numeric = schema.kind == "array" and all(y.dtype.kind in "biuf" for y in values)
     if numeric and not (request.schema or request.anomaly):

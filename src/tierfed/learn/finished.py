@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 from tierfed.core import runs
 from tierfed.core.arrays import Floats
 from tierfed.core.job import Job
+from tierfed.core.personal import place_of
 from tierfed.data.schema import Schema
 from tierfed.learn.network import Network
-from tierfed.learn.saved import Card, place_of, save_model, save_personal
+from tierfed.learn.saved import Card, save_model, save_personal
 
 if TYPE_CHECKING:
     from torch import nn

@@ -10,9 +10,10 @@ from torch import nn
 from tierfed.core import runs
 from tierfed.core.anomalies import Anomalies
 from tierfed.core.arrays import Floats
-from tierfed.core.errors import InputError, nearest
+from tierfed.core.errors import InputError
 from tierfed.core.job import GIVEN
 from tierfed.core.metrics import Classes
+from tierfed.core.personal import personal_change
 from tierfed.core.stored import metadata, restore, store
 from tierfed.data.schema import Schema
 from tierfed.learn.models import for_schema
@@ -52,19 +53,6 @@ def save_personal(folder: Path, names: list[str], shared: Floats, models: Floats
     store(folder / runs.PERSONAL, {"changes": models - shared}, {"devices": names})
 
 
-def place_of(device: str, names: list[str]) -> int:
-    """Where `device` is among those with a personal model."""
-    if not names:
-        raise InputError(
-            "This run has no personal models. Leave out device, or train with personalize_epochs."
-        )
-    if device not in names:
-        raise InputError(
-            f"This run has no device {device!r}; the first is {names[0]!r}.{nearest(device, names)}"
-        )
-    return names.index(device)
-
-
 class SavedModel:
     def __init__(self, folder: Path) -> None:
         runs.RunFolder(folder).require_finished()
@@ -82,7 +70,5 @@ class SavedModel:
         module = self.load_into(for_schema(model, self.schema, seed=0)).eval()
         if device is None:
             return module
-        path = self.folder / runs.PERSONAL
-        arrays, header = restore(path) if path.exists() else ({}, {"devices": []})
-        place, network = place_of(device, header["devices"]), Network(module)
-        return network.holding(network.read() + arrays["changes"][place])
+        network = Network(module)
+        return network.holding(network.read() + personal_change(self.folder, device))

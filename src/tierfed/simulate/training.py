@@ -22,6 +22,7 @@ from tierfed.learn.saved import Card
 from tierfed.privacy.ledger import BudgetSpent
 from tierfed.protocol.journal import Facts, Journal
 from tierfed.protocol.summary import describe, scored, summarise
+from tierfed.protocol.tiers import personal_turn
 from tierfed.simulate.examiner import CURVE_POINTS
 from tierfed.simulate.federation import State
 from tierfed.simulate.inputs import Given
@@ -127,7 +128,6 @@ class _Run:
 
     def _finish(self) -> Finished:
         job, parts, examiner = self._job, self._parts, self._parts.examiner
-        assert job.lr and job.rounds and job.edge_rounds
         weights = self._best.get("weights", self._trainer.weights)
         personal = self._models() if job.method == "alone" else None
         try:
@@ -143,11 +143,7 @@ class _Run:
         extra = {}
         if job.personalize_epochs:
             solo = Solo(job, weights, parts.executor, parts.fleet.train.sizes, parts.channel.traffic)
-            solo.train(
-                job.rounds * job.edge_rounds,
-                job.personalize_epochs,
-                job.lr / (10 if job.schedule == "cosine" else 1),
-            )
+            solo.train(*personal_turn(job))
             personal, extra = solo.models, {"personalized": examiner.final(solo.models).metrics}
         train = parts.fleet.train
         card = Card(parts.architecture, whole_inputs=train.x[train.rows[:1]].dtype.kind in "iu").deciding(

@@ -151,4 +151,5 @@ def _intervals(beats: Floats) -> Floats:
     gaps = np.column_stack(
         [np.diff(beats, prepend=beats[0] - usual[0]), np.diff(beats, append=beats[-1] + usual[-1])]
     )
-    return np.log(np.clip(gaps / usual[:, None], 0.25, 4))
+    context: Floats = np.log(np.clip(gaps / usual[:, None], 0.25, 4))
+    return context

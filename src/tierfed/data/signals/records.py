@@ -283,7 +283,8 @@ def _detected(values: Floats, record: _Record) -> Floats:
 
     lead = values[:, np.isnan(values).mean(axis=0).argmin()].astype(np.float64)
     with reading(f"the beats of record {record.name}", *_DAMAGE):
-        return np.asarray(xqrs_detect(np.nan_to_num(lead), record.rate, verbose=False)) / record.rate
+        samples = xqrs_detect(np.nan_to_num(lead), record.rate, verbose=False)
+    return np.array(samples / record.rate, np.float64)
 
 
 def _keys(record: _Record, signal: Signal, starts: Floats, ends: Floats) -> dict[str, Any]:
@@ -298,7 +299,7 @@ def _keys(record: _Record, signal: Signal, starts: Floats, ends: Floats) -> dict
 def _fingerprint(records: Sequence[_Record]) -> str:
     """Of the readings alone, so that new names, annotations or options leave it one data set."""
     leads = (values for record in records for _, _, values in record.leads.values())
-    digests = sorted(hashlib.sha256(np.ascontiguousarray(values)).digest() for values in leads)
+    digests = sorted(hashlib.sha256(values.tobytes()).digest() for values in leads)
     return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
 
 

@@ -108,8 +108,9 @@ def _tables(sources: Sequence[Any], test: Any, names: list[str], request: Reques
         (np.asarray(corpus.x)[a:b], None if corpus.y is None else corpus.y[a:b])
         for a, b in pairwise(np.cumsum([0, *corpus.sizes]))
     ]
+    parts += [(np.asarray(corpus.test[0]), corpus.test[1])] if corpus.test else []
     recordings: list[Recording] = []
-    for number, (x, y) in enumerate([*parts, *[corpus.test] * (corpus.test is not None)]):
+    for number, (x, y) in enumerate(parts):
         table = [*reading.tables, *reading.tests][number]
         cells = {name: each[number] for name, each in reading.besides.items() if table.find(name)}
         if time and time not in cells:
@@ -158,6 +159,7 @@ def _choose(reading: Reading, by: str | None) -> tuple[str | None, str | None]:
     options, first, notices = reading.options, reading.tables[0], reading.request.notices
     taken = {name_key(name) for name in (options.label or "", *options.ignore, *(options.channels or ()))}
     free = [name for name in first.names if name_key(name) not in taken]
+    time: str | None
     if options.time_column:
         time = sites.resolve(options.time_column, "--time-column", reading.names, first)
     else:

@@ -96,8 +96,8 @@ class Reading:
                 }
             )
         schema, y = self._labels(gathered.cells(inputs), schema) if label else (schema, None)
-        for at, slot in enumerate(self.beside, inputs + bool(label)):
-            self.besides[slot.name] = [
+        for at, extra in enumerate(self.beside, inputs + bool(label)):
+            self.besides[extra.name] = [
                 replace(each, values=each.values.copy()) for each in gathered.cells(at)
             ]
         groups = groups_of(gathered.cells(len(slots) - 1)[0]) if by and count == 1 else None

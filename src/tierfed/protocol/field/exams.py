@@ -13,7 +13,7 @@ from tierfed.protocol.field.messages import Exam
 def marking(briefing: Briefing, exam: Exam, threshold: float) -> Marking:
     private, rule = briefing.job.unit is not None, briefing.rule(threshold)
     rules = {"loss": None, "plain": rule, "detailed": in_detail(rule, private=private)}
-    return Marking(rules[exam.scores], with_loss=not private)
+    return Marking(rules["detailed" if exam.scores == "personal" else exam.scores], with_loss=not private)
 
 
 def for_threshold(briefing: Briefing) -> Exam:
