@@ -128,7 +128,7 @@ def test_the_page_follows_a_run_and_keeps_names_as_text(browser, tmp_path):
             page.locator("#charts polyline").first.wait_for()
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             painted = "c => c.getContext('2d').getImageData(0, 0, c.width, c.height).data.some(Boolean)"
-            while not page.locator("#map").evaluate(painted):
+            while not page.locator("#ground").evaluate(painted):
                 page.wait_for_timeout(50)
     with tab(browser, pages[0].link.partition("#")[0]) as page:
         page.get_by_text("Open the whole link").wait_for()

@@ -20,6 +20,7 @@ from tierfed.deploy.net.errors import NotFound
 from tierfed.privacy import accounting
 from tierfed.privacy.budget import Question
 from tierfed.protocol import scene
+from tierfed.protocol.clusters import Directory
 from tierfed.protocol.credentials import CLOUD, Role
 from tierfed.protocol.field.briefing import Briefing
 from tierfed.protocol.field.course import ENDED, Course
@@ -83,8 +84,8 @@ class Lookout:
             now = time.monotonic()
             self._scenes = {key: kept for key, kept in self._scenes.items() if kept[0] > now}
             if job not in self._scenes:
-                start, made = time.thread_time(), await self._look(job)
-                rest = min(max(_FRESH, _THRIFT * (time.thread_time() - start)), 5)
+                start, made = time.process_time(), await self._look(job)
+                rest = min(max(_FRESH, _THRIFT * (time.process_time() - start)), 5)
                 self._scenes[job] = time.monotonic() + rest, made
             return self._scenes[job][1]
 
@@ -103,11 +104,12 @@ class Lookout:
             "log": [entry for entry in cloud.log.newest(5 * LOGGED) if entry["event"] != "refused"][-LOGGED:],
             "refusals": cloud.log.newest(LOGGED, "refused"),
         }
-        if id is None:
-            return found | self._members(None, set())
-        job, status = await job_of(cloud, id), listed[id]
-        working = {seat.device for seat in job.course.task.seats} if job.course.task else set()
-        return found | self._members(status, working) | await self._job(job, status)
+        directory, status, working = cloud.directory(), listed.get(id or ""), set()
+        if status:
+            job = await job_of(cloud, status.id)
+            working = {seat.device for seat in job.course.task.seats} if job.course.task else set()
+            found |= await self._job(job, status)
+        return found | await asyncio.to_thread(self._members, directory, status, working)
 
     async def _statuses(self) -> dict[str, Status]:
         newest = sa.select(JOBS.c.id).order_by(JOBS.c.number.desc()).limit(_LISTED)
@@ -118,9 +120,8 @@ class Lookout:
         self._ended = {id: status for id, status in listed.items() if status.state in ENDED}
         return listed
 
-    def _members(self, status: Status | None, working: set[int]) -> Scene:
-        cloud = self._cloud
-        members, places, directory = cloud.registry.members(time.time()), cloud.locations(), cloud.directory()
+    def _members(self, directory: Directory, status: Status | None, working: set[int]) -> Scene:
+        members, places = self._cloud.registry.members(time.time()), self._cloud.locations()
         devices = [one for one in members if one["role"] == Role.DEVICE and one["state"] == "enrolled"]
         drawn, counts = devices[scene.sample(len(devices))], Counter(places.values())
         marked = dict.fromkeys(status.declined if status else (), Doing.DECLINED)

@@ -54,7 +54,7 @@ function separate(hubs, width, height, gap) {
     });
     for (const hub of hubs) {
       hub.goalX = within(hub.goalX, Math.max(hub.reach + 6, gap * 1.4), width);
-      hub.goalY = within(hub.goalY + gap / 2, hub.reach + 6 + gap / 2, height) - gap / 2;
+      hub.goalY = within(hub.goalY + gap / 2, hub.reach + 10 + gap / 2, height + gap / 6) - gap / 2;
     }
   }
   return worst < 3;
@@ -71,7 +71,7 @@ export function arrange(hubs, centres, width, height) {
 function attempt(hubs, centres, width, height, shrink) {
   const labelled = hubs.length <= (width < 500 ? 9 : 25), devices = hubs.reduce((sum, hub) => sum + hub.seats.length, 0);
   const core = labelled ? 13 : Math.max(Math.min(Math.sqrt((width * height) / hubs.length) / 12, 8), 1);
-  const fitting = Math.sqrt((0.24 * width * height) / (Math.PI * Math.max(devices, 1)));
+  const fitting = Math.sqrt(((hubs.some((hub) => hub.position) ? 0.15 : 0.24) * width * height) / (Math.PI * Math.max(devices, 1)));
   const largest = Math.max(...hubs.map((hub) => hub.seats.length), 1);
   const spacing = shrink * Math.min(13, fitting, (0.36 * Math.min(width, height)) / Math.sqrt(largest));
   hubs.forEach((hub, index) => {
@@ -79,7 +79,7 @@ function attempt(hubs, centres, width, height, shrink) {
     hub.reach = hub.seats.length ? Math.sqrt((hub.core + spacing) ** 2 + spacing ** 2 * hub.seats.length) + spacing / 2 + 2 : hub.core;
   });
   const positions = [...hubs.map((hub) => hub.position).filter(Boolean), ...centres];
-  const margin = Math.max(...hubs.map((hub) => hub.reach)) + 36;
+  const margin = Math.max(...hubs.map((hub) => hub.reach)) + 30;
   const globe = positions.length ? projection(positions, width, height, margin) : null;
   const loose = hubs.slice(1).filter((hub) => !hub.position), turn = width > height && loose.length < 3 ? Math.PI : -Math.PI / 2;
   loose.forEach((hub, index) => {

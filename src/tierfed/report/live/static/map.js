@@ -1,4 +1,4 @@
-// The map, on a canvas. It draws only while something moves.
+// The map, on two canvases: what is at rest, and over it what is on its way. It draws only while something moves.
 
 import { arrange, seatOf } from "./layout.js";
 import { counted } from "./text.js";
@@ -6,11 +6,13 @@ import { counted } from "./text.js";
 export const AWAY = -1;
 export const DOINGS = ["Present", "In this round", "Declined", "Isolated"];
 const GLIDE = 900, PULSE = 1100, TURN = 2 * Math.PI;
+const CROWD = 600; // Above so many devices, only some of those that change edge glide, and the rest jump.
+const MOST_TRAVELLING = 150;
 const still = matchMedia("(prefers-reduced-motion: reduce)");
 
 export class FederationMap {
-  constructor(canvas, tip) {
-    Object.assign(this, { canvas, tip, pen: canvas.getContext("2d"), dots: new Map(), hubs: new Map(), moved: 0, pulsed: -PULSE });
+  constructor(ground, canvas, tip) {
+    Object.assign(this, { ground, canvas, tip, dots: new Map(), hubs: new Map(), travelling: [], moved: 0, pulsed: -PULSE });
     new ResizeObserver(() => this.fit()).observe(canvas);
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.fit());
     for (const kind of ["pointermove", "pointerdown"]) canvas.addEventListener(kind, (event) => this.point(event.offsetX, event.offsetY));
@@ -22,13 +24,14 @@ export class FederationMap {
     this.ink = Object.fromEntries(["ink", "soft", "grid", "stage", "bad", "declined"].map((name) => [name, colour(name)]));
     [this.palette, this.font] = [colour("edges").split(/,\s*/), style.fontFamily];
     [this.width, this.height] = [canvas.clientWidth, canvas.clientHeight];
-    [canvas.width, canvas.height] = [this.width * devicePixelRatio, this.height * devicePixelRatio];
+    for (const layer of [this.ground, canvas]) [layer.width, layer.height] = [this.width * devicePixelRatio, this.height * devicePixelRatio];
     this.plan = null;
     if (this.scene) this.show(this.scene, this.names);
   }
 
   show(scene, names) {
     if (scene.job?.round > this.scene?.job?.round && performance.now() - this.pulsed > PULSE) this.pulsed = performance.now();
+    this.stale ||= scene.job?.state !== this.scene?.job?.state;
     Object.assign(this, { scene, names });
     if (!this.width) return;
     const first = !this.plan, changed = this.seatHubs(scene) | this.seatDevices(scene.devices, names);
@@ -44,7 +47,7 @@ export class FederationMap {
       return [edge.id, Object.assign(this.hubs.get(edge.id) ?? { seats: [] }, edge, { position, index })];
     }));
     const before = this.sites;
-    this.sites = JSON.stringify([wanted.map((edge) => [edge.id, edge.position]), clusters]);
+    this.sites = JSON.stringify([wanted.map((edge) => [edge.id, edge.position, edge.devices]), clusters]);
     return before !== this.sites;
   }
 
@@ -63,9 +66,10 @@ export class FederationMap {
       const key = dots.has(name) ? `${name}\n${index}` : name, dot = this.dots.get(key) ?? { name };
       if (dot.hub !== hub) {
         if (dot.hub) unseat(dot);
-        dot.arrived = this.plan ? performance.now() : undefined;
+        dot.arrived = true;
         [dot.hub, dot.seat, changed] = [hub, hub.seats.push(dot) - 1, true];
       }
+      this.stale ||= dot.doing !== doing[index];
       dot.doing = doing[index];
       dots.set(key, dot);
     });
@@ -77,38 +81,58 @@ export class FederationMap {
   lay(atOnce) {
     const hubs = [...this.hubs.values()];
     this.plan = arrange(hubs, this.scene.clusters.map((cluster) => cluster.centre), this.width, this.height);
+    const crowded = this.dots.size > CROWD;
+    this.travelling = [];
     for (const hub of hubs) {
-      [hub.fromX, hub.fromY] = [hub.x ?? hub.goalX, hub.y ?? hub.goalY];
+      if (crowded || hub.x === undefined) [hub.x, hub.y] = [hub.goalX, hub.goalY];
+      [hub.fromX, hub.fromY] = [hub.x, hub.y];
       for (const dot of hub.seats) {
         [dot.goalX, dot.goalY] = seatOf(hub, dot.seat, this.plan.spacing);
+        dot.travels = dot.arrived && !atOnce && this.travelling.length < MOST_TRAVELLING;
+        if (dot.travels) this.travelling.push(dot);
+        else if (crowded || dot.x === undefined) [dot.x, dot.y] = [dot.goalX, dot.goalY];
         // A newcomer comes in from outside its edge's disc.
-        [dot.fromX, dot.fromY] = [dot.x ?? 1.6 * dot.goalX - 0.6 * hub.goalX, dot.y ?? 1.6 * dot.goalY - 0.6 * hub.goalY];
+        [dot.fromX, dot.fromY, dot.arrived] = [dot.x ?? 1.6 * dot.goalX - 0.6 * hub.goalX, dot.y ?? 1.6 * dot.goalY - 0.6 * hub.goalY, false];
       }
     }
-    this.moved = atOnce ? -GLIDE : performance.now();
+    [this.moved, this.settled, this.stale] = [atOnce ? -GLIDE : performance.now(), crowded, true];
+  }
+
+  use(layer) {
+    this.pen = layer.getContext("2d");
+    this.pen.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
+    this.pen.clearRect(0, 0, this.width, this.height);
   }
 
   draw() {
-    const { pen, plan } = this, now = performance.now(), hubs = [...this.hubs.values()];
+    const now = performance.now(), hubs = [...this.hubs.values()];
     this.frame = null;
-    if (!plan) return;
+    if (!this.plan) return;
     const [glide, pulse] = still.matches ? [1, 1] : [Math.min((now - this.moved) / GLIDE, 1), (now - this.pulsed) / PULSE];
     const eased = glide * glide * (3 - 2 * glide);
-    const advance = (one) => {
+    for (const one of this.settled ? this.travelling : [...hubs, ...this.dots.values()]) {
       one.x = one.fromX + (one.goalX - one.fromX) * eased;
       one.y = one.fromY + (one.goalY - one.fromY) * eased;
-    };
-    hubs.forEach(advance);
-    this.dots.forEach(advance);
-    pen.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
-    pen.clearRect(0, 0, this.width, this.height);
-    if (plan.globe) this.drawGlobe(plan.globe);
-    for (const hub of hubs.slice(1)) this.drawLink(hub, hubs[0], pulse);
-    for (const hub of hubs) this.drawDisc(hub);
-    for (const hub of hubs) this.drawDevices(hub, now, glide);
-    for (const hub of hubs) this.drawHub(hub);
-    for (const cluster of this.scene.clusters) this.drawCentre(plan.globe.place(cluster.centre));
+    }
+    if (this.stale || !this.settled) this.drawGround(hubs);
+    [this.stale, this.settled] = [false, this.settled || glide === 1];
+    this.use(this.canvas);
+    for (const dot of this.travelling) {
+      this.drawDevices(dot.hub, [dot]);
+      if (glide < 1 && this.travelling.length < 30) this.circle(this.colourOf(dot.hub), 1 - glide, dot.x, dot.y, 8 + 6 * glide, 1.5);
+    }
+    if (pulse < 1) for (const hub of hubs.slice(1)) this.drawPulse(hub, hubs[0], pulse);
     if (glide < 1 || pulse < 1) this.frame = requestAnimationFrame(() => this.draw());
+  }
+
+  drawGround(hubs) {
+    this.use(this.ground);
+    if (this.plan.globe) this.drawGlobe(this.plan.globe);
+    for (const hub of hubs.slice(1)) this.drawLink(hub, hubs[0]);
+    for (const hub of hubs) this.drawDisc(hub);
+    for (const hub of hubs) this.drawDevices(hub, hub.seats.filter((dot) => !dot.travels));
+    for (const { centre, edge } of this.scene.clusters) this.drawCentre(this.plan.globe.place(centre), this.hubs.get(edge) ?? hubs[0]);
+    for (const hub of hubs) this.drawHub(hub);
   }
 
   colourOf(hub) { return hub.index ? this.palette[(hub.index - 1) % this.palette.length] : this.hubs.size > 1 ? this.ink.soft : this.palette[0]; }
@@ -137,14 +161,20 @@ export class FederationMap {
     const { grid, soft } = this.ink;
     for (const [y] of parallels) this.line(grid, 1, 0, y, this.width, y);
     for (const [x] of meridians) this.line(grid, 1, x, 0, x, this.height);
-    for (const [y, name] of parallels) if (y > 16 && y < this.height - 20) this.write(name, 6, y - 4, soft, "10px", "left");
-    for (const [x, name] of meridians) if (x < this.width - 44) this.write(name, x + 4, this.height - 6, soft, "10px", "left");
+    for (const [y, name] of parallels) if (y > 30) this.write(name, 6, y - 4, soft, "10px", "left");
+    for (const [x, name] of meridians) if (x < this.width - 44) this.write(name, x + 4, 13, soft, "10px", "left");
   }
 
-  drawLink(hub, cloud, pulse) {
-    const colour = this.colourOf(hub), along = pulse < 0.5 ? 2 * pulse : 2 - 2 * pulse; // A sum goes up, and a model comes down.
+  // A sum goes up, and a model comes down.
+  drawPulse(hub, cloud, pulse) {
+    const length = Math.hypot(cloud.x - hub.x, cloud.y - hub.y), open = length - hub.reach - cloud.reach;
+    const along = (hub.reach + open * (1 - Math.abs(2 * pulse - 1))) / length;
+    if (hub.devices && open > 0) this.circle(this.colourOf(hub), 1, hub.x + (cloud.x - hub.x) * along, hub.y + (cloud.y - hub.y) * along, 3);
+  }
+
+  drawLink(hub, cloud) {
+    const colour = this.colourOf(hub);
     this.line(colour, this.plan.labelled ? 0.45 : 0.12, hub.x, hub.y, cloud.x, cloud.y, 1.5);
-    if (pulse < 1 && hub.devices) this.circle(colour, 1, hub.x + (cloud.x - hub.x) * along, hub.y + (cloud.y - hub.y) * along, 3);
     if (hub.pin && Math.hypot(hub.pin[0] - hub.x, hub.pin[1] - hub.y) > hub.reach) { // It had to make room.
       this.line(colour, 0.5, hub.x, hub.y, ...hub.pin, 0.5);
       this.circle(colour, 1, ...hub.pin, 2.5);
@@ -158,12 +188,13 @@ export class FederationMap {
     this.circle(this.colourOf(hub), 0.25, hub.x, hub.y, hub.reach, 1);
   }
 
-  drawDevices(hub, now, glide) {
+  drawDevices(hub, dots) {
     const { pen } = this, radius = Math.min(Math.max(this.plan.spacing * 0.52, 0.6), 5.5), own = this.colourOf(hub);
     [[own, this.scene.job?.state === "running" ? 0.35 : 0.8], [own, 1], [this.ink.declined, 1], [this.ink.bad, 1]].forEach(([colour, alpha], doing) => {
+      if (!dots.some((dot) => dot.doing === doing)) return;
       const size = doing > 1 ? Math.max(radius, 2.5) : radius;
       Object.assign(pen, { fillStyle: colour, globalAlpha: alpha });
-      for (const dot of hub.seats) {
+      for (const dot of dots) {
         if (dot.doing !== doing) continue;
         // Thousands of squares draw far faster than circles, and at this size look the same.
         if (size < 2) pen.fillRect(dot.x - size, dot.y - size, 2 * size, 2 * size);
@@ -171,8 +202,6 @@ export class FederationMap {
         if (doing > 1 && radius >= 2) this.circle(colour, 1, dot.x, dot.y, size + 2.5, 1.2); // Colour alone is not enough.
       }
     });
-    if (glide === 1) return;
-    for (const dot of hub.seats.slice(-40)) if (now - dot.arrived < GLIDE) this.circle(own, 1 - glide, dot.x, dot.y, radius + 3 + 6 * glide, 1.5);
   }
 
   drawHub(hub) {
@@ -192,8 +221,8 @@ export class FederationMap {
     if (hub.index || hub.devices) this.write(counted(hub.devices, "device"), x, y + hub.reach + 28, soft, "11px");
   }
 
-  drawCentre([x, y]) {
-    for (const [colour, width] of [[this.ink.stage, 4], [this.ink.ink, 1.5]]) {
+  drawCentre([x, y], hub) {
+    for (const [colour, width] of [[this.ink.stage, 4], [this.colourOf(hub), 2]]) {
       this.line(colour, 1, x - 5, y, x + 5, y, width);
       this.line(colour, 1, x, y - 5, x, y + 5, width);
     }

@@ -5,7 +5,7 @@ import { showCharts, showDevices, showFigures, showJob, showJobs, showLogs } fro
 import { byId, count, counted } from "./text.js";
 
 const FORMAT = 1, EVERY = 1000;
-const map = new FederationMap(byId("map"), byId("tip"));
+const map = new FederationMap(byId("ground"), byId("map"), byId("tip"));
 let scene = null, roster = { version: "", names: [] }, chosen = "", timer = 0, asked = 0;
 
 function tell(text, tone) {
