@@ -95,7 +95,7 @@ class SplitParticipant(Participant):
             return None
         dtype = np.dtype(self.briefing.offer.dtype)
         size = self._division(work).size * dtype.itemsize
-        own = download(self._line.request, f"weights/{work.model}/{work.seat.cut}", size)
+        own = download(self._line.request, f"weights/{work.ask.step}/{work.model}", size)
         require(len(own) == size, "The model has the wrong size.")
         return np.frombuffer(own, dtype)
 
@@ -114,7 +114,10 @@ class SplitParticipant(Participant):
         except (TurnLost, PlanLost) as error:
             self._losses = [*self._losses[1 - _MOST_LOSSES :], turn := (work.ask.step, work.turn)]
             if self._losses.count(turn) == _MOST_LOSSES:
-                raise InputError(f"This turn was lost {_MOST_LOSSES} times over. {error}") from None
+                raise InputError(
+                    f"This turn was lost {_MOST_LOSSES} times over. {error}. Check the edge's memory, and that any "
+                    "load balancer sends all of this device's connections to one replica."
+                ) from None
             raise TurnLost(str(error)) from None
 
     @property

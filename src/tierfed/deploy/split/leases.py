@@ -62,7 +62,7 @@ class Leases:
                 return lease
             terms = await bearings.terms(self._edge, job, device.id, opening)
             assert terms.division.back
-            model = await bearings.model(self._edge, job, device, terms.seat, opening.model)
+            model = await bearings.model(self._edge, job, device, opening.step, opening.model)
             weights = np.frombuffer(model, terms.offer.dtype)
             require(len(weights) == terms.offer.size, "That is not a model.")
             lease = await self._granted(device.id, terms)
@@ -80,7 +80,7 @@ class Leases:
         self._sweep_later()
         engine = await self.engines.least_busy(
             back.digest,
-            lambda: bearings.plan(self._edge, job, back),
+            lambda: bearings.signed_bundle(self._edge, job, back),
             alone=terms.job.method in ("split", "vertical"),
         )
         if old := self._held.pop(device, None):

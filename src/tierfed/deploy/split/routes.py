@@ -42,20 +42,19 @@ async def get_plan(edge: Edge, call: Call) -> Buffer:
     splitting, offset = await bearings.splitting(edge, job), number(call, "offset")
     for piece in (piece for cut in splitting.cuts for piece in (cut.front, cut.head)):
         if piece and piece.digest == digest:
-            return (await bearings.plans(edge, job))[slice(*piece.place)][offset : offset + PIECE]
+            return (await bearings.bundle(edge, job, piece))[offset : offset + PIECE]
     raise NotFound("The job has no such plan for devices.")
 
 
-@ROUTES.route("GET", "/v1/split/{job}/weights/{name}/{cut:int}", Role.DEVICE, limit=0)
+@ROUTES.route("GET", "/v1/split/{job}/weights/{step:int}/{name}", Role.DEVICE, limit=0)
 async def get_weights(edge: Edge, call: Call) -> Buffer:
     """Read a piece of a model's weights, of only the layers that a cut leaves to a device, from `offset`."""
-    job, name, cut = call.params.values()
-    offer, seat = await bearings.offer(edge, job), await bearings.seat(edge, job, call.caller.id)
-    if not offer.split or cut != seat.cut:
-        raise NotFound("The device does not hold those layers in this step.")
-    model, width = await bearings.model(edge, job, call.caller, seat, name), np.dtype(offer.dtype).itemsize
+    job, step, name = call.params.values()
+    offer, seat = await bearings.offer(edge, job), await bearings.seat(edge, job, call.caller.id, step)
+    division = (await bearings.splitting(edge, job)).cuts[seat.cut or 0]
+    model, width = await bearings.model(edge, job, call.caller, step, name), np.dtype(offer.dtype).itemsize
     first, found = number(call, "offset") // width, []
-    for whole, own in places(offer.split.cuts[cut].spans):
+    for whole, own in places(division.spans):
         start, stop = max(first, own.start), min(first + PIECE // width, own.stop)
         if start < stop:
             found.append(
@@ -71,7 +70,7 @@ def _timing(edge: Edge) -> "asyncio.Future[float]":
 @ROUTES.route("POST", "/v1/split/{job}/echoes", Role.DEVICE, limit=ECHO)
 async def echo(edge: Edge, call: Call) -> bytes:
     """Learn the edge's speed, and get the body back, to time the link."""
-    each = min(MOST_ENGINES / max(len(await bearings.present(edge)), 1), 1)
+    each = min(MOST_ENGINES / max(len(edge.present()), 1), 1)
     return Echo(flops=each * await asyncio.shield(edge.keep(_timing))).framed(call.body)
 
 
@@ -84,7 +83,7 @@ async def _keeper(edge: Edge, call: Call) -> Leases | Gatherings | bytes:
         )
     if offered_job(await bearings.offer(edge, job)).method != "vertical":
         return edge.keep(Leases)
-    host = (await bearings.seat(edge, job, call.caller.id)).edge
+    host = (await bearings.seat(edge, job, call.caller.id, call.params["step"])).edge
     if host == edge.id or call.caller.via is not None:
         return edge.keep(Gatherings)
     link = await edge.peer(host)
@@ -95,7 +94,7 @@ def _hold(call: Call) -> float:
     return 0 if len(call.body) > _LARGE else _HOLD
 
 
-@ROUTES.route("POST", "/v1/split/{job}/leases", Role.DEVICE, forwarded=True, limit=_SMALL)
+@ROUTES.route("POST", "/v1/split/{job}/leases/{step:int}", Role.DEVICE, forwarded=True, limit=_SMALL)
 async def open_lease(edge: Edge, call: Call) -> bytes:
     """Have the edge hold the rest of the model for one turn of training, or of scoring."""
     if isinstance(keeper := await _keeper(edge, call), bytes):
@@ -104,7 +103,7 @@ async def open_lease(edge: Edge, call: Call) -> bytes:
     return _told(edge, Answer(state="done"))
 
 
-@ROUTES.route("POST", "/v1/split/{job}/batches", Role.DEVICE, forwarded=True, limit=_LONGEST)
+@ROUTES.route("POST", "/v1/split/{job}/batches/{step:int}", Role.DEVICE, forwarded=True, limit=_LONGEST)
 async def batch(edge: Edge, call: Call) -> bytes:
     """Send a batch's activations, or with none ask for its answer. Both are a length, JSON, and raw bytes."""
     if isinstance(keeper := await _keeper(edge, call), bytes):
@@ -114,7 +113,7 @@ async def batch(edge: Edge, call: Call) -> bytes:
     )
 
 
-@ROUTES.route("POST", "/v1/split/{job}/endings", Role.DEVICE, forwarded=True, limit=_SMALL)
+@ROUTES.route("POST", "/v1/split/{job}/endings/{step:int}", Role.DEVICE, forwarded=True, limit=_SMALL)
 async def end_lease(edge: Edge, call: Call) -> bytes:
     """End a turn. A trained half is stored, and counts if the device's own upload does."""
     if isinstance(keeper := await _keeper(edge, call), bytes):

@@ -86,7 +86,7 @@ class Tether:
         self._senders = ThreadPoolExecutor(most) if (most := self._job.in_flight or 1) > 1 else None
 
     def _call(self, path: str, message: Message, *parts: Buffer) -> tuple[Answer, bytes]:
-        answer, data = self._line.ask(path, message.framed(*parts))
+        answer, data = self._line.ask(f"{path}/{self._turn['step']}", message.framed(*parts))
         self._turn = self._turn | {"holder": answer.edge}
         return answer, data
 
