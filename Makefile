@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test check
+.PHONY: demo test check cells
 
 demo: .venv/installed
 	$(BIN)/tierfed demo
@@ -10,6 +10,10 @@ demo: .venv/installed
 # One thread a process: the tests run side by side, one on each core.
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# Every cell of the manual's table as real processes, of which `test` runs a few.
+cells: .venv/installed-dev
+	TIERFED_EVERY_CELL=1 $(MAKE) test ARGS=tests/product/test_every_cell.py
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .

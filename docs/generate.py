@@ -7,9 +7,23 @@ from tierfed.cli.flags import metavar
 from tierfed.core.combinations import REFUSALS, refusals
 from tierfed.core.job import METHODS, Job
 from tierfed.core.policy import Policy
+from tierfed.data.collect.settings import Settings
 
 AGGREGATIONS = ("plain", "masked", "paillier")
 PRIVACY = {"none": {}, "record": {"epsilon": 3}, "device": {"epsilon": 3, "privacy_unit": "device"}}
+
+
+ENGINES = ("local", "processes", "ray")
+
+
+def cells(engine):
+    """The options of each cell of the table."""
+    return [
+        {"method": method, "aggregation": aggregation, "engine": engine} | privacy
+        for method in METHODS
+        for aggregation in AGGREGATIONS
+        for privacy in PRIVACY.values()
+    ]
 
 
 def table(headings, rows):
@@ -35,16 +49,19 @@ def combinations():
         jobs = {unit: Job(method=method, aggregation=aggregation, **more) for unit, more in PRIVACY.items()}
         return ", ".join(unit for unit, job in jobs.items() if not refusals(job)) or "refused"
 
-    def networked(method):
-        return "refused" if refusals(Job(method=method, engine="processes")) else "yes"
+    def engines(method):
+        return ", ".join(
+            e for e in ENGINES if any(not refusals(Job(**c)) for c in cells(e) if c["method"] == method)
+        )
 
-    rows = [[f"`{m}`", *(allowed(m, a) for a in AGGREGATIONS), networked(m)] for m in METHODS]
-    return table(["Method", *(f"`{a}`" for a in AGGREGATIONS), "Over a network"], rows)
+    rows = [[f"`{m}`", *(allowed(m, a) for a in AGGREGATIONS), engines(m)] for m in METHODS]
+    return table(["Method", *(f"`{a}`" for a in AGGREGATIONS), "Engines"], rows)
 
 
 BLOCKS = {
     "options": lambda: options(Job),
     "policy": lambda: options(Policy),
+    "collect": lambda: options(Settings),
     "combinations": combinations,
     "refusals": lambda: table(
         ["Refused", "Because", "Instead"], [[r.what, r.why, r.way_out] for r in REFUSALS]

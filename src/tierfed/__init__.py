@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tierfed.core.errors import InputError, TierfedError
     from tierfed.core.job import Job
     from tierfed.core.methods import Method, Outcome
+    from tierfed.data.on_demand import OnDemand
 
 __all__ = [
     "Federation",
@@ -25,6 +26,7 @@ __all__ = [
     "Job",
     "Method",
     "Model",
+    "OnDemand",
     "Outcome",
     "Result",
     "TierfedError",
@@ -54,6 +56,7 @@ _HOMES = {
     "core.errors": ("InputError", "TierfedError"),
     "core.job": ("Job",),
     "core.methods": ("Method", "Outcome"),
+    "data.on_demand": ("OnDemand",),
 }
 
 

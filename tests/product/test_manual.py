@@ -6,11 +6,6 @@ import shlex
 from pathlib import Path
 
 import pytest
-from reference import fleet, mlp
-
-import tierfed
-from tierfed.core.combinations import refusals
-from tierfed.core.job import METHODS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -51,26 +46,10 @@ def test_the_commands_in_the_guides_run(command, monkeypatch):
     assert own["metrics"]["f1"] > 0.6
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/cryptography.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/training.md", "docs/cryptography.md", "docs/simulation.md"]
+)
 def test_the_python_examples_run(page, capsys):
     for block in blocks(page, "python"):
         exec(block, {})
     assert capsys.readouterr().out
-
-
-@pytest.mark.parametrize("privacy", GENERATOR["PRIVACY"])
-@pytest.mark.parametrize("aggregation", GENERATOR["AGGREGATIONS"])
-@pytest.mark.parametrize("method", METHODS)
-def test_each_cell_of_the_table_runs_or_is_refused_with_its_reason(method, aggregation, privacy):
-    options = {"method": method, "aggregation": aggregation, "rounds": 2, "executor": "eager"} | GENERATOR[
-        "PRIVACY"
-    ][privacy]
-    options |= {"key_bits": 2048} if aggregation == "paillier" else {}
-    if refused := refusals(tierfed.Job(**options)):
-        with pytest.raises(tierfed.InputError, match=re.escape(refused[0].way_out)):
-            tierfed.train(fleet(), model=mlp(), **options)
-        return
-    result = tierfed.train(fleet(), model=mlp(), **options)
-    assert result.summary["aggregation"] == aggregation
-    assert (result.summary["privacy"] or {"unit": "none"})["unit"] == privacy
-    assert all(record["devices"] for record in result.history)

@@ -23,6 +23,7 @@ class Pair:
 
     x: Inputs
     y: Array
+    sizes: Ids | None = None  # Where it holds many devices' rows, one device after another.
 
 
 class Chained:
@@ -56,6 +57,10 @@ def read(pairs: Sequence[Pair], test: Pair | None, request: Request) -> Corpus:
         raise InputError(
             "`negative` and `ignore` apply to files and data frames. Change the tensors instead."
         )
+    if (sizes := pairs[0].sizes) is not None and (
+        options.devices not in (None, len(sizes)) or options.partition != "iid"
+    ):
+        raise InputError("OnDemand says which device holds what. Leave out devices and partition.")
     # An empty pair has no say in shapes or types.
     filled = [pair for pair in pairs if len(pair.y)]
     if not filled:
@@ -68,7 +73,7 @@ def read(pairs: Sequence[Pair], test: Pair | None, request: Request) -> Corpus:
             raise InputError("The test data has no rows. Give some, or leave `test` out.")
 
     task = request.schema.task if request.schema else options.task
-    y = _targets(np.concatenate([pair.y for pair in filled]), task)
+    y = _targets(np.concatenate([pair.y for pair in filled]) if len(filled) > 1 else filled[0].y, task)
     test_y = y[:0] if test is None else _targets(test.y, task)
     schema = Schema(kind="tensor", shape=tuple(filled[0].x.shape[1:]))
     if y.dtype.kind == "f" and task != "classify":
@@ -92,7 +97,7 @@ def read(pairs: Sequence[Pair], test: Pair | None, request: Request) -> Corpus:
         given or schema,
         joined([pair.x for pair in filled]),
         y,
-        [len(pair.y) for pair in pairs],
+        [len(pair.y) for pair in pairs] if pairs[0].sizes is None else pairs[0].sizes.tolist(),
         lambda: [_fingerprint(pair) for pair in pairs],
         test=None if test is None else (test.x, test_y),
     )

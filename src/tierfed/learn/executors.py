@@ -105,7 +105,7 @@ def _check_labels(scores: Tensor, shards: Shards) -> None:
     if shards.y.dtype.kind == "f" or shards.y.ndim > 1:
         return
     classes = max(scores.shape[1], 2) if scores.dim() > 1 else 2
-    labels = shards.y[shards.rows]
+    labels = shards.y if len(shards.rows) == len(shards.y) else shards.y[shards.rows]
     if labels.min() < 0 or labels.max() >= classes:
         raise InputError(
             f"The labels run from {labels.min()} to {labels.max()}, but the model scores classes 0 to "

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 from tierfed.core.arrays import Array, Ids
 from tierfed.core.errors import InputError
 from tierfed.data.arrays import Pair
+from tierfed.data.on_demand import OnDemand, surveyed
 from tierfed.learn.setting import seeded
 
 _KEPT_BYTES = 2**30  # Of Dataset rows, over all devices. Past this they are read for each batch.
@@ -21,6 +22,8 @@ _KINDS = "an (x, y) pair of tensors or arrays, a Dataset, a data frame or a path
 
 
 def _array(values: Any) -> Array:
+    if type(values) is np.ndarray and values.dtype.kind in "biuf":
+        return values
     if isinstance(values, Tensor):
         values = values.detach().cpu()
         return np.asarray((values.float() if values.dtype == torch.bfloat16 else values).numpy())
@@ -48,6 +51,9 @@ class _LazyInputs:
         self._dataset, self.dtype = dataset, first.dtype
         self.shape = (len(dataset), *first.shape)
         self._lock = threading.Lock()  # Datasets that hold a file open are seldom safe to share.
+
+    def __reduce__(self) -> tuple[Any, ...]:  # For Ray's workers, which make a lock of their own.
+        return _LazyInputs, (self._dataset, np.zeros(self.shape[1:], self.dtype))
 
     def __getitem__(self, rows: Ids) -> Array:
         with self._lock:
@@ -120,6 +126,8 @@ def as_unlabelled_source(data: Any) -> Any:
 
 def as_sources(data: Any, *, unlabelled: bool = False) -> list[Any]:
     """A list of devices' data, from such a list or from a single device's. If `unlabelled`, inputs will do."""
+    if isinstance(data, OnDemand):
+        return [surveyed(data, _array)]
     data = list(data) if isinstance(data, Iterator) else data
     if unlabelled and not isinstance(data, tuple):  # A tuple is still one device's pair.
         data = [_with_labels(entry) for entry in (data if isinstance(data, list) else [data])]
