@@ -99,6 +99,12 @@ REFUSALS = (
         "Use the local engine",
     ),
     Refusal(
+        "interval in one process",
+        lambda job: job.interval and not job.networked,
+        "simulated rounds wait for nothing",
+        "Leave out interval, or submit the job to a federation",
+    ),
+    Refusal(
         "ray_address without the ray engine",
         lambda job: job.ray_address and job.engine != "ray",
         "no other engine joins a cluster",

@@ -153,7 +153,8 @@ class Trace:
                     ) from error
             results.append(np.append(scores.numpy(), network.read(self.model)[network.trainable :]))
         network.write(self.model, start)
-        if results[0].shape != results[1].shape or not np.allclose(*results, 1e-3, 1e-5, equal_nan=True):
+        own, traced = results
+        if own.shape != traced.shape or not np.allclose(own, traced, 1e-3, 1e-5, equal_nan=True):
             raise InputError(
                 "The model cannot be cut: traced by torch.fx, it gives other results. Its forward may change "
                 "a buffer, draw random numbers, or use += on a tensor that has a second name. Rewrite that, or "

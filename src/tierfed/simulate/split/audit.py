@@ -254,8 +254,11 @@ class CuriousEdge:
             )
             slopes = through_int8(slopes) if job.compress == "int8" else slopes
             if shards.y.dtype.kind == "f":
-                return np.nan_to_num(np.hstack([slopes, values]))
-            return np.nan_to_num(slopes / (np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-30))
+                slopes = np.hstack([slopes, values])
+            else:
+                slopes /= np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-30
+            slopes[~np.isfinite(slopes)] = 0
+            return slopes
 
         y, known, sent = (
             self._outside.y[self._known],
