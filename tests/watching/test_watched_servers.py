@@ -65,7 +65,7 @@ class Site(contextlib.ExitStack):
         return fetch(at or self.cloud.address, "/live/scene", cookie="a=b; " + cookie.partition(";")[0])
 
     def scene(self):
-        return asking(self.operator)(None)
+        return json.loads(self.operator.request("GET", "/v1/live", timeout=120, patience=120))
 
     def bearer(self, server, seconds=3600):
         return f"Bearer {tokens.issue(self.operator.keyring, server.id, time.time() + seconds)}"

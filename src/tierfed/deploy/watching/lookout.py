@@ -29,6 +29,7 @@ from tierfed.protocol.rounds import most_invitations
 from tierfed.protocol.scene import AWAY, LOGGED, Curves, Doing, Scene
 
 _LISTED = 20
+_WAIT, _OLDEST = 3.0, 300.0  # Seconds: for a new scene, and the age of one that may stand in for it.
 _PAGES = 10  # Of a long history, read for one scene. Later scenes catch up.
 _FRESH, _THRIFT = (
     0.5,
@@ -73,21 +74,35 @@ class Lookout:
     """Keeps only what it can read again."""
 
     def __init__(self, cloud: Cloud) -> None:
-        self._cloud, self._lock = cloud, asyncio.Lock()
+        self._cloud = cloud
+        self._making: dict[str | None, asyncio.Task[Scene]] = {}
         self._scenes: dict[str | None, tuple[float, Scene]] = {}
         self._curves: dict[str, Curves] = {}
         self._ended: dict[str, Status] = {}
 
     async def scene(self, job: str | None = None) -> Scene:
         """With the current job, or else the last, unless `job` names another."""
-        async with self._lock:
-            now = time.monotonic()
-            self._scenes = {key: kept for key, kept in self._scenes.items() if kept[0] > now}
-            if job not in self._scenes:
-                start, made = time.process_time(), await self._look(job)
-                rest = min(max(_FRESH, _THRIFT * (time.process_time() - start)), 5)
-                self._scenes[job] = time.monotonic() + rest, made
-            return self._scenes[job][1]
+        due, last = self._scenes.get(job, (0.0, None))
+        if last and time.monotonic() < due:
+            return last
+        if job not in self._making:
+            self._making[job] = asyncio.create_task(self._make(job))
+        making = self._making[job]
+        # The jobs cannot be read while a long step closes, and then the last scene is still true of them.
+        done, _ = await asyncio.wait(
+            [making], timeout=_WAIT if last and time.monotonic() < due + _OLDEST else None
+        )
+        return making.result() if done or not last else last
+
+    async def _make(self, job: str | None) -> Scene:
+        try:
+            start, made = time.process_time(), await self._look(job)
+        finally:
+            del self._making[job]
+        now, rest = time.monotonic(), min(max(_FRESH, _THRIFT * (time.process_time() - start)), 5)
+        self._scenes = {key: kept for key, kept in self._scenes.items() if now < kept[0] + _OLDEST}
+        self._scenes[job] = now + rest, made
+        return made
 
     async def _look(self, wanted: str | None) -> Scene:
         cloud, listed = self._cloud, await self._statuses()
@@ -162,5 +177,6 @@ class Lookout:
             if not more:
                 break
             for record in more:
-                curves.add(record["round"], shareable(record, terms.min_group))
+                if record["round"] > curves.round:  # Another viewer's scene may have added it meanwhile.
+                    curves.add(record["round"], shareable(record, terms.min_group))
         return found | {"privacy": privacy, "curves": curves.drawn()}

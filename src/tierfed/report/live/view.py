@@ -92,6 +92,9 @@ class RunView:
             if summary:
                 self._job |= {"state": "done", "why": None}
                 self._job["scores"] = scene.figures({"metrics": summary["metrics"]})
+                sent = ("bytes_up", "bytes_down", "edge_bytes_up", "edge_bytes_down")
+                if links := self._seen["traffic"]:
+                    self._seen["traffic"] = dict(zip(links, map(summary["cost"].get, sent), strict=True))
                 if self._seen["privacy"] and summary["privacy"]:
                     self._seen["privacy"] = self._seen["privacy"] | {"spent": summary["privacy"]["epsilon"]}
             devices, self._ended = self._seen["devices"], True
