@@ -82,7 +82,7 @@ def fleet_of(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fle
         owners, names = _without_idle(owners, names, roles, request.notices)
 
     def shards(role: int) -> Shards | None:
-        own = rows[roles[rows] == role]
+        own = np.flatnonzero(roles == role) if len(rows) == len(y) else rows[roles[rows] == role]
         offsets = np.concatenate([[0], np.cumsum(np.bincount(owners[own], minlength=len(names)))])
         return Shards(corpus.x, y, sorted_by(owners, own), offsets) if len(own) else None
 

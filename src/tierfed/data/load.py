@@ -45,7 +45,7 @@ class Loaded:
         """A hash of which row is where. If it changes, rows that were trained on may now be held out."""
         train = self.fleet.train
         sample = [train.x[:: max(1, len(train.y) // 1000)]] if isinstance(train.x, np.ndarray) else []
-        return fingerprint.ordered([train.rows, train.offsets, train.y, *sample])
+        return fingerprint.ordered([train.rows.astype(np.int64, copy=False), train.offsets, train.y, *sample])
 
     @property
     def questions(self) -> int:

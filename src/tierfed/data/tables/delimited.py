@@ -7,9 +7,9 @@ refuses, goes to the standard library's slower parser, which can name the row at
 import codecs
 import csv
 import io
-from collections import Counter
-from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -33,6 +33,7 @@ _MAX_FIELD_LINES = 1000
 # In order of preference: commas also turn up inside numbers and prose.
 _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas", " ": "spaces"}
 _COMMON_GAPS = ["?", "NA", "N/A", "n/a", "null", "NULL"]
+_Parsed = tuple[bytes, pl.DataFrame | None]  # A block, and its rows unless it needs the careful parser.
 
 
 @contextmanager
@@ -86,13 +87,16 @@ def _last_row_end(text: bytes) -> int:
     return last  # The quote is a lone one, as in 5" bolt.
 
 
-def _ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    """Parses the next chunk while the caller works on this one."""
-    with ThreadPoolExecutor(1) as pool:
-        pending = pool.submit(next, chunks, None)
-        while chunk := pending.result():
-            pending = pool.submit(next, chunks, None)
-            yield chunk
+def _ahead(parse: Callable[[bytes], _Parsed], blocks: Iterable[bytes]) -> Iterator[_Parsed]:
+    """Parses the next blocks while the caller works on this one. Two at once leave no core idle between them."""
+    with ThreadPoolExecutor(2) as pool:
+        pending: deque[Future[_Parsed]] = deque()
+        for block in blocks:
+            pending.append(pool.submit(parse, block))
+            if len(pending) > 3:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 def _records(text: str, separator: str) -> Iterator[list[str]]:
@@ -131,20 +135,26 @@ class _Parser:
     has_gaps: bool = False
 
     def chunks(self, numbers: Collection[str], size: int | None = None) -> Iterator[Chunk]:
-        done = 0
+        def parse(block: bytes) -> _Parsed:
+            frame = self._quickly(block, numbers) if numbers else None
+            return block, self._quickly(block, ()) if frame is None else frame
+
+        done = self.layout.start
         with decoding(self.path, self.encoding):
-            for block in row_blocks(self.path, self.encoding, size or BLOCK_BYTES):
-                if done < self.layout.start:
-                    reader = csv.reader(lines := io.StringIO(block.decode()), delimiter=self.separator)
-                    done += len(list(islice(reader, self.layout.start - done)))
-                    block = lines.read().encode()
-                frame = self._quickly(block, numbers) if numbers else None
-                if frame is None:
-                    frame = self._quickly(block, ())
-                if frame is None:
-                    frame = self._carefully(block.decode(), done)
+            for block, frame in (map if size else _ahead)(parse, self._bodies(size or BLOCK_BYTES)):
+                frame = self._carefully(block.decode(), done) if frame is None else frame
                 yield without_empty_rows(frame, done + 1)
                 done += frame.height
+
+    def _bodies(self, size: int) -> Iterator[bytes]:
+        """The file's blocks, less the rows above the data."""
+        above = self.layout.start
+        for block in row_blocks(self.path, self.encoding, size):
+            if above:
+                reader = csv.reader(lines := io.StringIO(block.decode()), delimiter=self.separator)
+                above -= len(list(islice(reader, above)))
+                block = lines.read().encode()
+            yield block
 
     def _quickly(self, block: bytes, numbers: Collection[str]) -> pl.DataFrame | None:
         names, comma = self.layout.names, self.comma
@@ -237,7 +247,7 @@ def open_delimited(path: Path, options: ReadOptions, notation: Notation, expecte
         str(path),
         layout.names,
         sample,
-        lambda numbers: _ahead(parser.chunks(numbers)),
+        parser.chunks,
         notation,
         [f"separated by {_SEPARATORS.get(separator, repr(separator))}", *layout.described()],
         named=layout.header is not None,

@@ -1,7 +1,9 @@
 """Collects the chunks of tables in one matrix, which is the only full copy of the data."""
 
+import mmap
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +13,8 @@ from tierfed.core.arrays import Floats, Ids
 from tierfed.data.schema import Schema
 from tierfed.data.tables.cells import Cells, blanked, factorize, whole
 from tierfed.data.tables.table import Chunk, Table
+
+_MANY_PAGES = 10_000
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,9 @@ class Gathered:
 
     def __init__(self, slots: Sequence[Slot], expected_rows: int = 0) -> None:
         self.slots = slots
-        # Reserved rows cost nothing until they are written.
+        # The spare rows cost nothing unless they are written.
         self._store = np.empty((expected_rows + expected_rows // 8, len(slots)))
+        _claim(self._store[: expected_rows - expected_rows // 8])
         self._height = 0
         self.tables: list[Table] = []
         self.bounds = [0]
@@ -109,6 +114,14 @@ class Gathered:
                 block = self.matrix[start : start + 4096]
                 block[:, : len(slots)] = block[:, slots]
         return self.matrix[:, : len(slots)]
+
+
+def _claim(rows: Floats) -> None:
+    """Has the system map the pages of `rows` now, on two cores. Met one by one, each would stall the parser."""
+    pages = rows.reshape(-1)[:: mmap.PAGESIZE // rows.itemsize]
+    if len(pages) > _MANY_PAGES:
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda half: np.copyto(half, 0), np.array_split(pages, 2)))
 
 
 def plain_columns(table: Table, slots: Sequence[Slot]) -> set[str]:
