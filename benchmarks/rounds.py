@@ -1,11 +1,13 @@
 """Seconds a round in simulation: tierfed against a plain PyTorch loop and two-process pfl.
 
     python benchmarks/rounds.py --pfl PATH/TO/PYTHON [fleet unequal images silos]
+    python benchmarks/rounds.py --flower PATH/TO/PYTHON fleet images
     python benchmarks/rounds.py --cuda many-images
     python benchmarks/rounds.py --memory
 
 Each contender runs in a process of its own, in turn. A figure is the median time between the ends of
-rounds, and then the median of the repeats. The loop gets the better of one thread and all.
+rounds, and then the median of the repeats. The loop gets the better of one thread and all. With --flower,
+the two Ray engines are compared, each in a network namespace that has only loopback: Linux and root.
 """
 
 import argparse
@@ -20,11 +22,20 @@ import sys
 import tempfile
 import time
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 from workloads import WORKLOADS, Workload
 
 OPTIMISERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}
+
+
+def epoch(work: Workload, model: torch.nn.Module, x: torch.Tensor, y: torch.Tensor) -> None:
+    optimiser = OPTIMISERS[work.optimizer](model.parameters(), lr=work.lr)
+    for inputs, labels in zip(x.split(work.batch_size), y.split(work.batch_size), strict=True):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+        optimiser.step()
 
 
 def loop(work: Workload, where: str) -> list[float]:
@@ -36,11 +47,7 @@ def loop(work: Workload, where: str) -> list[float]:
         for x, y in cohort:
             with torch.no_grad():
                 torch._foreach_copy_(parameters, shared)
-            optimiser = OPTIMISERS[work.optimizer](parameters, lr=work.lr)
-            for inputs, labels in zip(x.split(work.batch_size), y.split(work.batch_size), strict=True):
-                optimiser.zero_grad()
-                torch.nn.functional.cross_entropy(model(inputs), labels).backward()
-                optimiser.step()
+            epoch(work, model, x, y)
             with torch.no_grad():
                 torch._foreach_add_(sums, parameters, alpha=len(y))
         shared = torch._foreach_div(sums, sum(len(y) for _, y in cohort))
@@ -49,7 +56,7 @@ def loop(work: Workload, where: str) -> list[float]:
     return ends
 
 
-def ours(work: Workload, where: str) -> list[float]:
+def ours(work: Workload, where: str, engine: str = "local") -> list[float]:
     import tierfed
     from tierfed.core.events import RoundEnded
 
@@ -60,10 +67,51 @@ def ours(work: Workload, where: str) -> list[float]:
         model=work.model(),
         devices_per_round=work.cohort,
         accelerator=where,
+        engine=engine,
         on_event=lambda event: ends.append(time.perf_counter()) if isinstance(event, RoundEnded) else None,
         **options,
     )
     return ends
+
+
+def ours_on_ray(work: Workload, where: str) -> list[float]:
+    return ours(work, where, "ray")
+
+
+def flower(work: Workload, where: str) -> list[float]:
+    from flwr import app, clientapp, serverapp, simulation
+    from flwr.serverapp.strategy import FedAvg
+
+    client, server, ends, nodes = clientapp.ClientApp(), serverapp.ServerApp(), [], len(work.sizes)
+
+    @client.train()
+    def train(message: app.Message, context: app.Context) -> app.Message:
+        import workloads  # A module outlives the call, so each worker makes the data only once.
+
+        if not hasattr(workloads, "held"):
+            workloads.held = work.devices(), work.model()
+        devices, model = workloads.held
+        x, y = devices[int(context.node_config["partition-id"])]
+        model.load_state_dict(message.content["arrays"].to_torch_state_dict())
+        epoch(work, model, x, y)
+        reply = {
+            "arrays": app.ArrayRecord(model.state_dict()),
+            "metrics": app.MetricRecord({"num-examples": len(y)}),
+        }
+        return app.Message(app.RecordDict(reply), reply_to=message)
+
+    @server.main()
+    def conduct(grid: serverapp.Grid, context: app.Context) -> None:
+        strategy = FedAvg(work.cohort / nodes, 0.0, min_train_nodes=work.cohort, min_available_nodes=nodes)
+        start = app.ArrayRecord(work.model().state_dict())
+        strategy.start(grid, start, work.rounds, evaluate_fn=lambda *_: ends.append(time.perf_counter()))
+
+    resources = {
+        "client_resources": {"num_cpus": 1, "num_gpus": 0.0},
+        "init_args": {"include_dashboard": False},
+    }
+    simulation.run_simulation(server, client, nodes, backend_config=resources)
+    return ends[1:]
 
 
 def pfl(work: Workload, where: str) -> list[float]:
@@ -113,6 +161,7 @@ def measure(launch: list[str], contender: str, name: str, where: str, threads: i
     with tempfile.NamedTemporaryFile("r") as result:
         task = json.dumps([contender, name, where, rounds, result.name])
         environment = os.environ | {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
+        environment |= {"FLWR_TELEMETRY_ENABLED": "0", "PYTHONPATH": str(Path(__file__).resolve().parent)}
         # Two-process pfl sometimes aborts as it exits, so success is judged by the result.
         done = subprocess.run(
             [*launch, __file__, "--task", task], env=environment, capture_output=True, text=True
@@ -135,6 +184,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=["fleet", "unequal", "images", "silos"])
     parser.add_argument("--pfl", help="a Python that has pfl[pytorch]")
+    parser.add_argument("--flower", help="a Python that has flwr[simulation] and torch")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cuda", action="store_true")
     parser.add_argument("--memory", action="store_true", help="peak memory of the fleet, by rounds")
@@ -152,6 +202,9 @@ def main() -> None:
     if options.pfl:
         torchrun = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
         entries.append(("pfl", [options.pfl, *torchrun], max(cores // 2, 1)))
+    if options.flower:
+        sealed = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        entries = [("ours_on_ray", [*sealed, *here], 1), ("flower", [*sealed, options.flower], 1)]
     for name in options.names:
         repeats = [
             [measure(launch, who, name, where, n) for who, launch, n in entries]
@@ -160,13 +213,10 @@ def main() -> None:
         best: dict[str, float] = {}
         for (who, _, _), runs in zip(entries, zip(*repeats, strict=True), strict=True):
             best[who] = min(statistics.median(run["seconds"] for run in runs), best.get(who, float("inf")))
-        rivals = [
-            f"{who} {best[who] * 1e3:.1f} ms ({best[who] / best['ours']:.1f}x)"
-            for who in best
-            if who != "ours"
-        ]
+        own = best.pop(entries[0][0])
+        rivals = [f"{who} {best[who] * 1e3:.1f} ms ({best[who] / own:.1f}x)" for who in best]
         print(
-            f"{name}: tierfed {best['ours'] * 1e3:.2f} ms, {repeats[0][0]['mb']:.0f} MB;",
+            f"{name}: tierfed {own * 1e3:.2f} ms, {repeats[0][0]['mb']:.0f} MB;",
             "; ".join(rivals),
             flush=True,
         )
