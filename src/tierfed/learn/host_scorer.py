@@ -10,11 +10,11 @@ from torch import Tensor, nn
 _WIDTHS = (32, 64)
 _DROPOUT = 0.1  # At the deepest layer. Shallower ones drop less.
 _CATEGORIES = 4
-_LOAD_ABOVE_POOL = 22
+_LOAD_ABOVE_POOL, _OF_THE_TASK = 22, slice(8, 16)
 # Disk and network requests. A history may have none, and a weight that is never trained must not be noise.
 _OFTEN_ABSENT = [10, 11, 14, 15]
-_TEMPERATURE = 0.001
-_CATEGORY_WEIGHT = 1.0
+_TEMPERATURE = 0.0003
+_CATEGORY_GAIN = 4  # Lets the small category branch become sure of itself in the few steps that it gets.
 
 
 class HostScorer(nn.Module):
@@ -27,9 +27,12 @@ class HostScorer(nn.Module):
         self.dropouts = nn.ModuleList(
             nn.Dropout(_DROPOUT * (n + 1) / len(_WIDTHS)) for n in range(len(_WIDTHS))
         )
-        self.head = nn.Conv1d(_WIDTHS[-1], 1 + _CATEGORIES, 1)
+        self.head = nn.Conv1d(_WIDTHS[-1], 1, 1)
+        # A branch of its own, since the regret's far larger gradients would drown it in shared layers.
+        self.category = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, _CATEGORIES))
         with torch.no_grad():
             self.get_parameter("hidden.0.weight")[:, _OFTEN_ABSENT] = 0
+            self.get_parameter("category.0.weight")[:, [at - _OF_THE_TASK.start for at in _OFTEN_ABSENT]] = 0
             self.head.weight.zero_()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -38,9 +41,9 @@ class HostScorer(nn.Module):
             # One mask for all of a row's hosts, or the noise would differ between the hosts being compared.
             values = layer(values).relu()
             values = values * dropout(torch.ones_like(values[:, :, :1]))
-        outputs = self.head(values)
         # The untrained model is therefore the rule that picks the least loaded host.
-        return torch.cat([outputs[:, 0] - x[:, _LOAD_ABOVE_POOL], outputs[:, 1:].mean(2)], 1)
+        scores = self.head(values)[:, 0] - x[:, _LOAD_ABOVE_POOL]
+        return torch.cat([scores, _CATEGORY_GAIN * self.category(x[:, _OF_THE_TASK].mean(2))], 1)
 
 
 def scorer(shape: tuple[int, ...], outputs: int) -> nn.Module:
@@ -53,4 +56,4 @@ def loss(outputs: Tensor, y: Tensor) -> Tensor:
     chances = outputs[:, :-_CATEGORIES].log_softmax(1)
     regret = (chances.exp() * (y[:, :-_CATEGORIES] / _TEMPERATURE + chances)).sum(1)
     category = -(outputs[:, -_CATEGORIES:].log_softmax(1) * y[:, -_CATEGORIES:]).sum(1)
-    return (regret + _CATEGORY_WEIGHT * category).mean()
+    return (regret + category).mean()

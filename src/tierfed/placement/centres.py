@@ -56,12 +56,18 @@ class Curriculum:
         if part != "all" and not self._options.part:
             self._say(f"Only the train part of {trace.name} is used, so that replay can test on the rest.")
         self.learned_from[trace.digest] = sorted({*self.learned_from.get(trace.digest, ()), part})
-        tasks = trace.tasks(part, None, np.random.default_rng([seed, 3]))
-        sources, places = np.unique(tasks.source, return_inverse=True)
-        if len(sources) < shares:
-            raise InputError(f"{trace.name} is too small to split {shares} ways. Give a longer history.")
-        owners = np.random.default_rng([seed, 4]).permutation(len(sources))[places] % shares
-        return [
-            lessons(trace.name, trace.hosts, tasks.take(np.flatnonzero(owners == n)), [seed, 2, n])
-            for n in range(shares)
-        ]
+        if (key := (part, seed, shares, trace.hosts.overcommit)) not in trace.last_rows:
+            trace.last_rows.clear()
+            trace.last_rows[key] = _shared_out(trace, part, seed, shares)
+        return list(trace.last_rows[key])
+
+
+def _shared_out(trace: Trace, part: str, seed: int, shares: int) -> list[Rows]:
+    """Tasks of one source stay together, so that no two centres know the same machine."""
+    tasks = trace.tasks(part, None, np.random.default_rng([seed, 3]))
+    sources, places = np.unique(tasks.source, return_inverse=True)
+    if len(sources) < shares:
+        raise InputError(f"{trace.name} is too small to split {shares} ways. Give a longer history.")
+    owners = np.random.default_rng([seed, 4]).permutation(len(sources))[places] % shares
+    own = [tasks.take(np.flatnonzero(owners == number)) for number in range(shares)]
+    return [lessons(trace.name, trace.hosts, each, [seed, 2, number]) for number, each in enumerate(own)]

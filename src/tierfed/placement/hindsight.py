@@ -8,7 +8,7 @@ from tierfed.placement.records import CATEGORIES, FOLD, LOAD, Tasks
 
 _MOMENTS = 12
 _HORIZON = 0.3  # In mean lifetimes. Later tasks even out what lies further ahead.
-_OVERLOAD = 0.1  # The cost of demand beyond capacity, against that of variance in load.
+_OVERLOAD = 0.02  # The cost of demand beyond capacity, against that of variance in load.
 
 
 class Hindsight:

@@ -58,7 +58,7 @@ def lessons(name: str, hosts: Hosts, history: Tasks, seed: list[int]) -> tuple[F
         count = int(np.clip(3 * at_once, *_TASKS))
         tasks = history.take(rng.integers(len(history), size=count))
         tasks = replace(tasks, arrival=rng.exponential(size=count).cumsum()).paced(some, load)
-        Simulation(teacher := _Teacher(Pool(some), tasks, int(rng.integers(2**63)))).run()
+        Simulation(teacher := _Teacher(Pool(some), tasks, int(rng.integers(2**63))), most_readings=500).run()
         x += teacher.x
         y += teacher.y
     if not x:

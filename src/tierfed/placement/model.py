@@ -11,6 +11,7 @@ import numpy as np
 from tierfed.core import runs
 from tierfed.core.arrays import Floats
 from tierfed.core.errors import InputError, nearest
+from tierfed.core.personal import personal_change, personal_file
 from tierfed.core.stored import restore
 from tierfed.data.words import listing
 from tierfed.placement.scorer import FACTORY, LAYERS, Scorer
@@ -43,6 +44,7 @@ class Model:
     """The shared scorer, and each centre's own."""
 
     summary: dict[str, Any]
+    _folder: Path
     _shared: dict[str, Floats]
     _changes: dict[str, Floats] = field(default_factory=dict)
     learned_from: dict[str, list[str]] = field(default_factory=dict)
@@ -62,23 +64,30 @@ class Model:
             arrays, header = restore(folder / runs.PERSONAL)
             names = [centres.get(name, name) for name in header["devices"]]
             changes = dict(zip(names, arrays["changes"], strict=True))
-        return cls(summary, state, changes, learned_from)
+        return cls(summary, folder.resolve(), state, changes, learned_from)
 
     @property
     def centres(self) -> list[str]:
         """Those that have a personal model here."""
         return list(self._changes)
 
-    def scorer(self, centre: str | None = None) -> Scorer:
+    def scorer(self, centre: Location | None = None) -> Scorer:
+        """The shared one, or a centre's: by its name, or in the field by its device's folder."""
         if centre is None:
             return Scorer(self._shared)
-        if centre not in self._changes:
-            have = f"only for {listing(self.centres)}" if self.centres else "or any other. Leave out centre"
-            raise InputError(
-                f"This run has no personal model for {centre!r}, {have}.{nearest(centre, self.centres)}"
-            )
+        centre = os.fspath(centre)
+        if (change := self._changes.get(centre)) is None:
+            if self.centres:
+                have = f"{listing(self.centres)}.{nearest(centre, self.centres)}"
+                raise InputError(f"This run has no personal model for {centre!r}, only for {have}")
+            if not personal_file(Path(centre), self.summary.get("job", "")).is_file():
+                raise InputError(
+                    f"There is no personal model of this run in {centre!r}. Leave out centre or, after training in "
+                    "the field, give the folder that was the home of `place join`."
+                )
+            change = personal_change(self._folder, centre)
         shared = [self._shared[name] for name in _ORDER]
-        pieces = np.split(self._changes[centre], np.cumsum([each.size for each in shared])[:-1])
+        pieces = np.split(change, np.cumsum([each.size for each in shared])[:-1])
         return Scorer({n: s + p.reshape(s.shape) for n, s, p in zip(_ORDER, shared, pieces, strict=True)})
 
     def __repr__(self) -> str:

@@ -5,7 +5,9 @@ from typing import Literal
 from pydantic import Field
 
 from tierfed.core.data_options import ReadOptions
+from tierfed.core.job import Location
 
+_CENTRE = "Use this centre's personal model: its name, or in the field its home folder."
 Part = Literal["train", "validation", "test", "all"]
 
 
@@ -21,7 +23,7 @@ class HistoryOptions(ReadOptions):
 
 
 class ReplayOptions(HistoryOptions):
-    centre: str | None = Field(None, description="Use this centre's personal model.")
+    centre: Location | None = Field(None, description=_CENTRE)
     hosts: int | None = Field(None, ge=1, le=100_000, description="Hosts: a history's own, or else 32.")
     tasks: int | None = Field(
         None, ge=1, le=1_000_000, description="The most tasks: all, or 4,500 for Bitbrains."
@@ -51,18 +53,20 @@ class TrainOptions(HistoryOptions):
     edges: int | None = Field(None, description="Edges between the centres and the cloud: 1.")
     rounds: int = Field(10, ge=1, description="Federated rounds.")
     local_epochs: float = Field(1, gt=0, description="Passes over a centre's rows in a round.")
-    lr: float = Field(0.003, gt=0, description="Adam's learning rate.")
+    lr: float = Field(0.002, gt=0, description="Adam's learning rate.")
     personalize_epochs: float | None = Field(
         None, description="Epochs that each centre trains alone at the end: 2."
     )
 
 
 class LiveOptions(ReadOptions):
-    centre: str | None = Field(None, description="Use this centre's personal model.")
-    metrics: str | None = Field(
+    centre: Location | None = Field(None, description=_CENTRE)
+    metrics: Location | None = Field(
         None, description="A Prometheus server's URL, a table of readings, or psutil."
     )
-    queries: str | None = Field(None, description="A TOML file of PromQL to use in place of node_exporter's.")
+    queries: Location | None = Field(
+        None, description="A TOML file of PromQL to use in place of node_exporter's."
+    )
     interval: float = Field(10, ge=0.1, le=3600, description="Seconds between looks at the metrics.")
     max_age: float = Field(180, gt=0, description="Seconds after which a reading is stale.")
     settle: float = Field(60, ge=0, le=86_400, description="Seconds until a new task shows in the readings.")
@@ -77,14 +81,14 @@ class AssignOptions(LiveOptions):
 class ServeOptions(LiveOptions):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8470, ge=0, le=65535, description="The port to listen on.")
-    tls_cert: str | None = Field(None, description="A PEM file with this server's certificate and key.")
-    client_ca: str | None = Field(
+    tls_cert: Location | None = Field(None, description="A PEM file with this server's certificate and key.")
+    client_ca: Location | None = Field(
         None, description="A PEM file with the authority that certifies the scheduler."
     )
     kube_api: str | None = Field(None, description="The API server's URL: in a pod, that of its own cluster.")
-    kube_token: str | None = Field(
+    kube_token: Location | None = Field(
         None, description="A file with a token that may list and watch pods and nodes."
     )
-    kube_ca: str | None = Field(
+    kube_ca: Location | None = Field(
         None, description="A PEM file with the authority that certifies the API server."
     )

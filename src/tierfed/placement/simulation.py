@@ -14,7 +14,7 @@ from tierfed.placement.policies import Policy
 from tierfed.placement.records import FOLD, LOAD, MEASURES, RESOURCES
 
 _READING_SECONDS = 60.0
-_READINGS = (100, 10_000)  # The fewest and the most in a replay, which override that interval.
+_FEWEST_READINGS = 100
 _OVER = 1 + 1e-4  # Rounding must not turn a full host into an overloaded one.
 CURVES = ("time", "imbalance", "overload", "mean_load", "highest_load", "waiting")
 
@@ -31,13 +31,13 @@ class Outcome:
 
 
 class Simulation:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, most_readings: int = 10_000) -> None:
         self._policy, self._pool, self._tasks = policy, policy.pool, policy.tasks
         tasks, count = policy.tasks, len(policy.tasks)
         self._begin = float(tasks.arrival.min())
         # Tasks that all come at once are watched for as long as they typically last.
         self._span = max(float(np.ptp(tasks.arrival)), float(np.median(tasks.duration)))
-        self._interval = min(max(_READING_SECONDS, self._span / _READINGS[1]), self._span / _READINGS[0])
+        self._interval = min(max(_READING_SECONDS, self._span / most_readings), self._span / _FEWEST_READINGS)
         self._hosts = np.full(count, -1)
         self._starts, self._ends = np.full(count, np.nan), np.full(count, np.inf)
         self._progress, self._since = np.zeros(count), np.zeros(count)

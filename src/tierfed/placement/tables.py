@@ -89,7 +89,7 @@ class Sheet:
     def amounts(self, name: str, default: float | None = None, *, positive: bool = False) -> Floats:
         """Numbers from 0 up. Without a `default`, every row must have one."""
         if default is not None and name not in self:
-            return np.full(len(self), default)
+            return np.full(len(self), default, np.float64)
         values = self._cells(name).numbers()
         self.refuse(name, (values <= 0) & positive, "the amount must be above 0. Correct it")
         self.refuse(name, (values < 0) | (values > LARGEST), "the amount is negative or absurd. Correct it")

@@ -34,13 +34,16 @@ _SHARES = {"train": (0, 0.45), "validation": (0.45, 0.55), "test": (0.55, 1), "a
 _HOSTS, _TASKS, _LOAD = 32, 4500, 0.5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Trace:
     name: str
     hosts: Hosts
     record: Tasks | bitbrains.Machines
     published: bool  # Such a trace is far too idle, on its own hosts and clock, for placement to matter.
     notices: list[str] = field(default_factory=list)
+    last_rows: dict[Any, Any] = field(
+        default_factory=dict
+    )  # Spares replaying it for each run that learns from it.
 
     @cached_property
     def digest(self) -> str:
