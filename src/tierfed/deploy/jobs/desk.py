@@ -40,10 +40,10 @@ class Desk:
 
     def look(self) -> None:
         if self._seen and self._store.alone:
-            return None
+            return
         number, id, version = shelf.first_job(self._store)
         if (number, version) == self._seen:
-            return None
+            return
         try:
             job = StoredJob(self._cloud, id, self.job) if id else None
         except NotFound:

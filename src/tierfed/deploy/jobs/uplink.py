@@ -182,17 +182,17 @@ class Uplink:
         """Have a copy of one of the cloud's blobs."""
         blobs, off = self._edge.vault.blobs(job), partial(compute, self._store)
         if await off(partial(blobs.has, name)):
-            return None
+            return
         async with self._fetching:
             if await off(partial(blobs.has, name)):
-                return None
+                return
             if self._edge.home:
                 await off(partial(blobs.copy, name, self._edge.home.vault.blobs(job)))
                 return
             piece = await self._piece(job, name, 0)
             if len(piece) < PIECE:
                 await off(partial(blobs.write, name, piece))
-                return None
+                return
             async with sole(self._store, "fetch") as mine:
                 if not mine:
                     raise Unavailable("The edge is fetching that from the cloud.")
@@ -204,7 +204,7 @@ class Uplink:
                     end, offset = offset + len(piece), await off(partial(blobs.append, name, offset, [piece]))
                     if len(piece) < PIECE and offset == end:  # Else the earlier pieces were tidied away.
                         await asyncio.to_thread(blobs.seal, name, end)
-                        return None
+                        return
 
     async def _piece(self, job: str, name: str, offset: int) -> bytes:
         return await self._edge.cloud.request("GET", f"/v1/jobs/{job}/blobs/{name}?offset={offset}")
