@@ -46,7 +46,7 @@ def main(folder, stack):
         return [*TIERFED, *shlex.split(line), *more]
 
     def finish(line):
-        return subprocess.run(tierfed(line), cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
+        return subprocess.check_output(tierfed(line), cwd=folder, text=True, timeout=PATIENCE)
 
     port, plc = free_port(), f"opc.tcp://127.0.0.1:{free_port()}"
     (folder / "mosquitto.conf").write_text(f"listener {port} 127.0.0.1\nallow_anonymous true\n")
@@ -95,4 +95,9 @@ def main(folder, stack):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as processes:
         os.environ["TIERFED_HOME"] = scratch
-        main(Path(scratch), processes)
+        try:
+            main(Path(scratch), processes)
+        except Exception:
+            for log in sorted(Path(scratch).glob("*.log")):
+                print(log.read_text()[-2000:], file=sys.stderr)
+            raise

@@ -100,7 +100,7 @@ class Jobs:
                     listen(Notice(notice))
             if status.state in ENDED and not status.history:
                 return
-            time.sleep(0 if status.state in ENDED else _LOOK_EVERY)
+            time.sleep(0 if status.state in ENDED else max(_LOOK_EVERY, status.rest))
 
     def fetch(self, id: str) -> Fetched:
         status = self.status(id)

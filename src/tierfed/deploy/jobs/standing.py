@@ -195,7 +195,7 @@ class StandingJob:
                 job, sample = job.model_copy(update={"data": ()}), None
         offer, blobs, notices = declare(job, sample, schema, orders.model, orders.loss)
         contest = Contest(name=self._name, version=len(record.versions) + 1, counts=record.counts, **holder)
-        for notice in notices:
+        for notice in notices if not record.due else ():  # The sample is the same each time.
             self._say(notice)
         record.pending, record.due = offer.id, time.time() + orders.every
         self._write()
