@@ -89,7 +89,7 @@ export function showCharts(scene) {
 function entry({ time, event, who, detail, server }) {
   const where = server && { joined: "", moved: "to ", left: "", refused: "at " }[event];
   const what = event === "refused" ? "was refused" : event;
-  const words = who ? [make("bdi", "", who), ` ${what}`] : [capital(what)];
+  const words = who ? [what.startsWith("job ") && "Job ", make("bdi", "", who), ` ${what.replace(/^job /, "")}`] : [capital(what)];
   if (typeof where === "string" && server) words.push(` ${where}`, make("bdi", "soft", server));
   const tone = EVENTS[event] ?? (event === "warning" ? "warn" : "");
   return make("li", tone, make("span", "", ...words, detail && make("span", "soft small", detail)), time && make("time", "", clock(time)));
