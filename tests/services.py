@@ -112,6 +112,12 @@ class S3(_Service):
         (self.folder / "s3.json").write_text(json.dumps(identities))
         self.start()
 
+    def stop(self):
+        super().stop()
+        for port in self._ports:
+            for left in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                left.unlink()
+
     def url_of(self, path, secret=SECRET):
         return f"s3://{KEY}:{secret}@{path}?endpoint={self.endpoint}"
 

@@ -17,7 +17,7 @@ spec:
             {{- with .position }}
             - {name: TIERFED_POSITION, value: {{ quote . }}}
             {{- end }}
-          command: [python, -m, tierfed.deploy.functions]
+          command: [python, -m, tierfed.function]
           ports:
             - containerPort: 8080
 {{- end }}

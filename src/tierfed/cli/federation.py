@@ -143,8 +143,9 @@ def revoke(name: str, federation: str) -> None:
 def cloud(federation: str, **where: Any) -> None:
     """Run the cloud. It also serves as an edge."""
     from tierfed.deploy.jobs.servers import cloud_server
+    from tierfed.report.live.cloud import ROUTES as PAGE
 
-    server = cloud_server(federation, **_resolved(where))
+    server = cloud_server(federation, extensions=[PAGE], **_resolved(where))
     _serve(server, "The cloud", where["host"])
 
 

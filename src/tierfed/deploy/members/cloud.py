@@ -1,6 +1,7 @@
 """The cloud: it enrols and revokes members, and knows which edge each device is at."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -10,10 +11,10 @@ import sqlalchemy as sa
 from tierfed.core.errors import InputError
 from tierfed.deploy.members.messages import Invitation, Report, Revocation, Wanted
 from tierfed.deploy.members.node import Node
-from tierfed.deploy.members.registry import Registry
+from tierfed.deploy.members.registry import REVOCATIONS, Registry
 from tierfed.deploy.net.errors import BadCode, Unavailable
 from tierfed.deploy.net.routes import Call, Caller, Extension
-from tierfed.deploy.net.store import Store, upsert
+from tierfed.deploy.net.store import FACTS, Store, upsert
 from tierfed.deploy.storage.blobs import Vault
 from tierfed.deploy.trust.keyring import Keyring
 from tierfed.privacy.wire import digest
@@ -58,35 +59,36 @@ _PLACE, _SITE = upsert(_PLACES, rising="serial"), upsert(_SITES)
 _PRESENT = sa.select(_P.id, _P.edge).where(_P.expires > sa.bindparam("now")).order_by(_P.id)
 _POSITIONS = _PRESENT.add_columns(_P.position)
 _OFFERS = _POSITIONS.add_columns(_P.offer).where(_P.offer.is_not(None))
+_EDITION = "directory"  # A fact that changes with the edges and the offers.
+_CHANGES = sa.select(
+    REVOCATIONS.scalar_subquery(), sa.select(FACTS.c.value).where(FACTS.c.key == _EDITION).scalar_subquery()
+)
 
 
 class Cloud(Node):
-    """All that it knows is in its store. Only a lone server keeps some of that for up to a second."""
+    """All that it knows is in its store. One query tells whether what it has read from there still holds."""
 
     def __init__(self, keyring: Keyring, store: Store, vault: Vault, address: str) -> None:
         super().__init__(keyring, store, vault, address)
         self.registry = Registry(keyring.root_key(), store)
         self.root_key = self.registry.root_key
-        self._revoked, self._checked = self.registry.revoked(), time.time()
+        self._revoked: frozenset[int] = frozenset()
+        self._edition: bytes | None = None
         self._sites: dict[int, Site] | None = None
-        self._directory: Directory | None = None
+        self._directory: tuple[float, Directory] | None = None
+        self.reload()
 
     @property
     def revoked(self) -> frozenset[int]:
         if not self.store.alone and abs(time.time() - self._checked) > 0.1:  # As after a long poll.
-            self._check_revocations()
+            self.reload()
         return self._revoked
 
-    def _check_revocations(self) -> None:
-        if self.registry.revocations() != len(self._revoked):
-            self._revoked = self.registry.revoked()
-        self._checked = time.time()
-
     def _all_sites(self) -> dict[int, Site]:
-        if self._sites is None or not self.store.alone:
+        if (sites := self._sites) is None:
             rows = self.store.read(_SITES.select().order_by(_SITES.c.id))
-            self._sites = {id: Site.model_validate_json(site) for id, site in rows}
-        return self._sites
+            self._sites = sites = {id: Site.model_validate_json(site) for id, site in rows}
+        return sites
 
     @property
     def edges(self) -> dict[int, Site]:
@@ -104,17 +106,21 @@ class Cloud(Node):
 
     def _present(self, query: sa.Executable) -> list[Any]:
         revoked, rows = self.revoked, self.store.read(query, {"now": time.time()})
-        return [row for row in rows if row.id not in revoked and row.edge not in revoked]
+        return [row for row in rows if revoked.isdisjoint(row[:2])] if revoked else rows
 
     async def refresh(self) -> None:
         # A command on this machine may have revoked someone, and so may another instance.
         if not self.store.alone or abs(time.time() - self._checked) > 1:
             self.reload()
+            self.renew()
 
     def reload(self) -> None:
-        self._directory = None
-        self._check_revocations()
-        self.renew()
+        now, ((revocations, edition),) = time.time(), self.store.read(_CHANGES)
+        if revocations != len(self._revoked):
+            self._revoked, self._directory = self.registry.revoked(), None
+        if edition != self._edition:
+            self._edition, self._sites, self._directory = edition, None, None
+        self._checked: float = now
 
     def renew(self) -> None:
         own = self.keyring.credential
@@ -139,7 +145,9 @@ class Cloud(Node):
             if places:
                 db.execute(_PLACE, places)
             self.log.add(report.entries, edge.name)
-        if moved or any(place["offer"] for place in places):
+            if changed := moved or any(place["offer"] for place in places):
+                self.store.set_fact(_EDITION, os.urandom(8))
+        if changed:
             self._sites = self._directory = None
 
     def _clusters(self, edges: list[Site]) -> tuple[Cluster, ...]:
@@ -162,15 +170,19 @@ class Cloud(Node):
         return tuple(sorted(clusters, key=lambda cluster: cluster.id))
 
     def directory(self) -> Directory:
-        if self._directory is None or not self.store.alone:
-            edges = list(self.edges.values())
-            base = Directory(edges=tuple(edges), clusters=self._clusters(edges), revoked=self.revoked)
-            offers = [
-                Representative(id=id, address=offer, cluster=base.cluster_of(position, edge), edge=edge)
-                for id, edge, position, offer in self._present(_OFFERS)
-            ]
-            self._directory = base.model_copy(update={"representatives": on_duty(offers, time.time())})
-        return self._directory
+        """Clusters and turns of duty also change with time, so it is kept for a second at most."""
+        if (kept := self._directory) and abs(time.time() - kept[0]) <= 1:
+            return kept[1]
+        edges = list(self.edges.values())
+        base = Directory(edges=tuple(edges), clusters=self._clusters(edges), revoked=self.revoked)
+        offers = [
+            Representative(id=id, address=offer, cluster=base.cluster_of(position, edge), edge=edge)
+            for id, edge, position, offer in self._present(_OFFERS)
+        ]
+        directory = base.model_copy(update={"representatives": on_duty(offers, now := time.time())})
+        # A revocation that was read meanwhile must not wait behind this copy.
+        self._directory = (now, directory) if directory.revoked == self._revoked else None
+        return directory
 
 
 ROUTES: Extension[Cloud] = Extension("cloud", tables=[_SITES, _PLACES, _CLUSTERS])

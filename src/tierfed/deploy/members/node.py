@@ -22,7 +22,7 @@ _REFUSALS = 50  # That are logged at once, and then one a second.
 class Node:
     def __init__(self, keyring: Keyring, store: Store, vault: Vault, address: str) -> None:
         self.keyring, self.store, self.vault, self.address = keyring, store, vault, address
-        self.id, self.name, self.folder = keyring.id, keyring.name, keyring.folder
+        self.id, self.name = keyring.id, keyring.name
         self.identity, self.root = keyring.key, keyring.root
         self.log = Audit(store)
         self._swept = 0.0

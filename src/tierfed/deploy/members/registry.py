@@ -131,10 +131,6 @@ class Registry:
     def revoked(self) -> frozenset[int]:
         return frozenset(id for (id,) in self._store.read(_REVOKED))
 
-    def revocations(self) -> int:
-        """The size of `revoked`, which only grows."""
-        return int(self._store.read(_REVOCATIONS)[0][0])
-
     def credentials(self, ids: Iterable[int], now: float) -> dict[int, bytes]:
         query = sa.select(_M.id, _M.credential).where(_M.id.in_(list(ids)), ~_M.revoked, _M.key.is_not(None))
         found = {}
@@ -150,11 +146,14 @@ class Registry:
             "state"
         )
         query = sa.select(_M.id, _M.role, _M.name, state).where(_alive(now)).order_by(_M.id)
-        return [row._asdict() for row in self._store.read(query)]
+        return [
+            {"id": id, "role": role, "name": name, "state": state}
+            for id, role, name, state in self._store.read(query)
+        ]
 
 
 _REVOKED = sa.select(_M.id).where(_M.revoked == sa.true(), _M.key.is_not(None))
-_REVOCATIONS = _REVOKED.with_only_columns(sa.func.count()).select_from(MEMBERS)
+REVOCATIONS = _REVOKED.with_only_columns(sa.func.count()).select_from(MEMBERS)  # It only grows.
 
 
 def _alive(now: float) -> sa.ColumnElement[bool]:

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from tierfed.deploy.net.store import Store, insert_once
-from tierfed.privacy.wire import Refused
+from tierfed.privacy.wire import require
 from tierfed.protocol.signing import EPOCH_SIZE, WINDOW, Replays, Stale
 
 # A crash of the database empties both tables at once. So nonces need no disk: a new epoch outdates them.
@@ -28,17 +28,16 @@ _NONCES = sa.Table(
     _META,
     sa.Column("time", sa.Integer, primary_key=True),
     sa.Column("nonce", sa.LargeBinary, primary_key=True),
+    sa.Column("taker", sa.LargeBinary, nullable=False),  # Tells a repeated statement from a replay.
     info={"volatile": True},
 )
 TABLES = [_EPOCH, _NONCES]
 _E, _TIME = _EPOCH.c, sa.bindparam("at", type_=sa.Integer)
 _READ = _EPOCH.select()
-_SPEND = insert_once(_NONCES).from_select(
-    ["time", "nonce"],
-    sa.select(_TIME, sa.bindparam("once", type_=sa.LargeBinary)).where(
-        _E.epoch == sa.bindparam("claimed"), _E.floor <= _TIME
-    ),
-)
+_ONCE, _TAKER = sa.bindparam("once", type_=sa.LargeBinary), sa.bindparam("mark", type_=sa.LargeBinary)
+_ROW = sa.select(_TIME, _ONCE, _TAKER).where(_E.epoch == sa.bindparam("claimed"), _E.floor <= _TIME)
+_SPEND = insert_once(_NONCES).from_select(["time", "nonce", "taker"], _ROW).returning(_NONCES.c.time)
+_SPENT = _NONCES.select().filter_by(time=_TIME, nonce=_ONCE, taker=_TAKER)
 
 
 class SharedReplays(Replays):
@@ -63,26 +62,28 @@ class SharedReplays(Replays):
                 else:
                     db.execute(insert_once(_EPOCH), {"id": 0, **fresh})
         _, self.epoch, self._secret, self._floor = rows[0]
+        self._loaded = now
 
     def sealing_key(self) -> X25519PrivateKey:
         """It takes both the server's key and its database, so that neither alone opens a plea."""
-        self._load(clock.time())
+        if abs((now := clock.time()) - self._loaded) > 1:
+            self._load(now)
         seed = hmac.digest(self._identity.private_bytes_raw(), b"tierfed sealing " + self._secret, "sha256")
         return X25519PrivateKey.from_private_bytes(seed)
 
     def accept(self, epoch: bytes, time: int, nonce: bytes, now: float) -> None:
-        if fresh := abs(time - now) <= WINDOW:
+        if epoch != self.epoch and (any(epoch) or abs(now - self._loaded) > 1):  # A new client sends zeros.
+            self._load(now)
+        if epoch == self.epoch and abs(time - now) <= WINDOW:
             if self._floor < now - 3 * WINDOW:
                 self._forget(int(now) - 2 * WINDOW)
-            with self._store.write(lock=None) as db:
-                new = db.execute(_SPEND, {"at": time, "once": nonce, "claimed": epoch}).rowcount
-            if new:
-                self.epoch = epoch
+            # Every request waits for this, so it is one statement and not a transaction.
+            row = {"at": time, "once": nonce, "claimed": epoch, "mark": os.urandom(8)}
+            if self._store.read(_SPEND, row) or self._store.read(_SPENT, row):
                 return
-        self._load(now)
-        if not fresh or epoch != self.epoch or time < self._floor:
-            raise Stale("The message is too old, or was made before the server last started.")
-        raise Refused("The message is a replay.")
+            self._load(now)
+            require(epoch != self.epoch or time < self._floor, "The message is a replay.")
+        raise Stale("The message is too old, or was made before the server last started.")
 
     def _forget(self, floor: int) -> None:
         with self._store.write(flush=False, lock="nonces") as db:

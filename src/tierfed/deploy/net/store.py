@@ -55,7 +55,7 @@ class Database(Protocol):
         """Turns the driver's errors into ones that clients retry."""
 
     def query(self, query: sa.Executable, parameters: dict[str, Any] | None) -> list[Any]:
-        """One statement outside a transaction."""
+        """One statement outside a transaction. It runs again if its connection is found dead."""
 
     def prepare(self) -> None:
         """Make the place for the tables, inside a transaction."""
