@@ -92,5 +92,6 @@ class RemoteLink(Dialler):
         return self._result(sent, reply.status, reply.headers, b"".join(chunks))
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        if session := self._session:
+            self._session = None
+            await session.close()
