@@ -54,7 +54,7 @@ def cnn1d(shape: Shape, outputs: int) -> nn.Module:
 
 def signal_cnn1d(shape: Shape, outputs: int) -> nn.Module:
     """Shortens a window, block by block, until it is at most 4 long. No norm comes first, so loudness counts."""
-    channels, length = shape
+    channels, length = shape if len(shape) == 2 else (1, shape[0])
     layers: list[nn.Module] = [nn.Conv1d(channels, 16, 7, stride=2, padding=3), nn.ReLU()]
     channels, length = 16, math.ceil(length / 2)
     while length > 4:
@@ -66,7 +66,7 @@ def signal_cnn1d(shape: Shape, outputs: int) -> nn.Module:
             layer.weight, nonlinearity="relu"
         )  # Keeps the signal's size through the blocks.
     head = [nn.Linear(channels * length, 32), nn.LayerNorm(32), nn.SiLU(), nn.Linear(32, outputs)]
-    return nn.Sequential(*layers, nn.Flatten(), *head)
+    return nn.Sequential(*[nn.Unflatten(1, (1, -1))] * (len(shape) == 1), *layers, nn.Flatten(), *head)
 
 
 def _image_layers(shape: Shape) -> tuple[list[nn.Module], Shape]:
