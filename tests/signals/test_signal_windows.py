@@ -60,6 +60,9 @@ FORMS = {
     "a cell empty": lambda t: t.with_columns(a=pl.when(pl.col("a") != 12).then("a")),
     "milliseconds since 1970": lambda t: t.with_columns((pl.col("time") * 1000 + EPOCH * 1000).round()),
     "a unit in the name": lambda t: t.with_columns(pl.col("time") * 1000).rename({"time": "time [ms]"}),
+    "a spreadsheet's dates": lambda t: t.with_columns(timestamp=45_000 + pl.col("time") / 86_400).drop(
+        "time"
+    ),
     "dates": lambda t: t.with_columns((pl.col("time") * 1e6 + EPOCH * 1e6).round().cast(pl.Datetime("us"))),
 }
 

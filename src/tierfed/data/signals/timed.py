@@ -20,7 +20,7 @@ from tierfed.data.signals import grid
 from tierfed.data.signals.cutting import Recording, Source, sizes
 from tierfed.data.signals.stored import framed
 from tierfed.data.sources import device_names, kind_of, path_of
-from tierfed.data.tables import draft, sites
+from tierfed.data.tables import dates, draft, sites
 from tierfed.data.tables.cells import Cells
 from tierfed.data.tables.gather import Slot
 from tierfed.data.tables.reader import Reading, groups_of
@@ -116,7 +116,9 @@ def _tables(sources: Sequence[Any], test: Any, names: list[str], request: Reques
         if time and time not in cells:
             raise InputError(f"{table.source} lacks the time column {time!r}. Add or rename it.")
         rate = given.signal.rate if given and given.signal else options.sample_rate or 1
-        times, clock = _times(cells[time]) if time else (np.arange(len(x)) / rate, partial(_rows, rate))
+        times, clock = (
+            _times(cells[time], notices) if time else (np.arange(len(x)) / rate, partial(_rows, rate))
+        )
         if (untimed := int(np.isnan(times).sum())) and not request.private:
             notices.append(f"Warning: left out {counted(untimed, 'row')} of {table.source} with no time.")
         one = np.zeros(len(x), np.int64), [names[number]]
@@ -186,13 +188,19 @@ def _choose(reading: Reading, by: str | None) -> tuple[str | None, str | None]:
     return time, by
 
 
-def _times(cells: Cells) -> tuple[Floats, Clock]:
+def _times(cells: Cells, notices: list[str]) -> tuple[Floats, Clock]:
     kind, unit = draft.infer_type([cells])
     if kind == "date":
         return cells.encoded(Column(name=cells.name, type="date")), _dates
     times = cells.numbers(unit, ". A time is a date or a number")
     if unit not in SECONDS:
         stated = re.search(rf"{_UNIT}$", name_key(cells.name))
+        if not stated and dates.may_be_serials([times]):
+            if "stamp" in name_key(cells.name):
+                return dates.from_serials(times), _dates
+            notices.append(
+                f"Warning: {cells.name!r} is read as seconds. If it holds a spreadsheet's dates, name it 'date'."
+            )
         largest = np.fmax.reduce(times, initial=0)
         unit = (
             stated[1] if stated else next((name for name, least in _EPOCHS.items() if largest > least), "s")

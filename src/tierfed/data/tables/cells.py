@@ -4,7 +4,8 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NoReturn
 
@@ -19,6 +20,8 @@ from tierfed.data.tables import dates
 from tierfed.data.tables.notation import cleaned, is_number, split_units
 from tierfed.data.tables.table import Table
 from tierfed.data.words import TRUTH, fold, number_text, quoted, value_key
+
+_LONG = 100_000
 
 
 def factorize(column: pl.Series) -> tuple[Floats, pl.Series]:
@@ -41,6 +44,10 @@ class Cells:
     @classmethod
     def of(cls, table: Table, column: pl.Series, rows: Sequence[int] | Ids) -> "Cells":
         return cls(table, column.name, *factorize(column), lambda row: int(rows[row]))
+
+    def apart(self) -> "Cells":
+        """With values of its own, which are quicker to pass over, and outlast the matrix."""
+        return replace(self, values=copy_column(self.values, np.empty(len(self.values))))
 
     @cached_property
     def codes(self) -> Ids:
@@ -179,8 +186,23 @@ _NO_DATE = "is not a date. Write it like 2024-01-31 or 2024-01-31 17:30:00, or c
 
 def whole(places: Floats) -> Ids:
     """Places as integers, with -1 for NaN."""
-    out: Ids = np.fmax(places, -1, out=np.empty(len(places), np.int64), casting="unsafe")
+    out: Ids = np.empty(len(places), np.int64)
+    in_halves(len(out), lambda rows: np.fmax(places[rows], -1, out=out[rows], casting="unsafe"))
     return out
+
+
+def in_halves(count: int, work: Callable[[slice], object]) -> None:
+    """A pass down one column of a long matrix mostly waits for memory, and two cores can wait at once."""
+    if count < _LONG:
+        work(slice(None))
+        return
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, (slice(count // 2), slice(count // 2, None))))
+
+
+def copy_column(source: Array, target: Floats) -> Floats:
+    in_halves(len(target), lambda rows: np.copyto(target[rows], source[rows]))
+    return target
 
 
 def _bucket(key: str, column: Column) -> int:
@@ -200,4 +222,4 @@ def encode(cells: Sequence[Cells], column: Column, advice: str = "") -> None:
     """Overwrites the cells' values with their encoding."""
     for each in cells:
         if (values := each.encoded(column, advice)) is not each.values:
-            each.values[:] = values
+            copy_column(values, each.values)

@@ -3,7 +3,6 @@
 import mmap
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +10,8 @@ import polars as pl
 
 from tierfed.core.arrays import Floats, Ids
 from tierfed.data.schema import Schema
-from tierfed.data.tables.cells import Cells, blanked, factorize, whole
+from tierfed.data.tables.cells import Cells, blanked, factorize, in_halves, whole
 from tierfed.data.tables.table import Chunk, Table
-
-_MANY_PAGES = 10_000
 
 
 @dataclass(frozen=True)
@@ -119,9 +116,7 @@ class Gathered:
 def _claim(rows: Floats) -> None:
     """Has the system map the pages of `rows` now, on two cores. Met one by one, each would stall the parser."""
     pages = rows.reshape(-1)[:: mmap.PAGESIZE // rows.itemsize]
-    if len(pages) > _MANY_PAGES:
-        with ThreadPoolExecutor(2) as pool:
-            list(pool.map(lambda half: np.copyto(half, 0), np.array_split(pages, 2)))
+    in_halves(len(pages), lambda half: pages[half].fill(0))
 
 
 def plain_columns(table: Table, slots: Sequence[Slot]) -> set[str]:

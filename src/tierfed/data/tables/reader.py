@@ -1,7 +1,6 @@
 """Reads tables through one schema: drafting it first if none is given."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -97,9 +96,7 @@ class Reading:
             )
         schema, y = self._labels(gathered.cells(inputs), schema) if label else (schema, None)
         for at, extra in enumerate(self.beside, inputs + bool(label)):
-            self.besides[extra.name] = [
-                replace(each, values=each.values.copy()) for each in gathered.cells(at)
-            ]
+            self.besides[extra.name] = [each.apart() for each in gathered.cells(at)]
         groups = groups_of(gathered.cells(len(slots) - 1)[0]) if by and count == 1 else None
         bounds = gathered.bounds[: count + 1]
         matrix = gathered.keep(kept)
@@ -236,8 +233,7 @@ class Reading:
 
     def _labels(self, cells: Sequence[Cells], schema: Schema) -> tuple[Schema, Array]:
         options, count = self.options, len(self.tables)
-        # The label is passed over several times, which is quicker once it is out of the matrix.
-        cells = [replace(each, values=each.values.copy()) for each in cells]
+        cells = [each.apart() for each in cells]
         if not self.given and options.task in ("auto", "regress"):
             kind, unit = draft.infer_type(cells[:count])
             if options.task == "regress" or (kind == "number" and not _are_classes_with_unit(cells, unit)):
@@ -250,7 +246,7 @@ class Reading:
             return schema, np.concatenate([each.numbers(schema.label_unit) for each in cells])
         labels = [each.labels() for each in cells]
         schema, numbered = classify(schema, labels[:count], labels[count:], self.request)
-        return schema, np.concatenate(numbered)
+        return schema, numbered[0] if len(numbered) == 1 else np.concatenate(numbered)
 
     def _warn_of_leaks(self, x: Floats, y: Array, schema: Schema) -> None:
         if names := giveaways(x, y, schema):
