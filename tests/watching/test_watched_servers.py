@@ -19,6 +19,7 @@ from reference import fleet, mlp
 from watching.viewer import HOSTILE, fetch, tab
 
 import tierfed
+from tierfed.api.watching import live_link
 from tierfed.cli.main import cli
 from tierfed.deploy.jobs.servers import cloud_server, edge_server
 from tierfed.deploy.members.founding import init, replace_operator
@@ -296,3 +297,11 @@ def test_the_cloud_command_serves_the_page_and_logs_json(tmp_path):
     assert any((line.get("event"), line.get("who")) == ("joined", HOSTILE) for line in lines)
     assert any((line.get("path"), line.get("status")) == ("/live/scene", 200) for line in lines)
     assert not any(secret in log for secret in (code, ticket, cookie.partition("=")[2]))
+
+
+def test_a_cloud_that_is_a_fresh_function_for_every_request_serves_the_page(tmp_path, browser):
+    from deploy.scaled import Functions
+
+    with Functions(tmp_path, "aws", "fresh") as site, tab(browser, live_link(site.folder)["link"]) as page:
+        page.get_by_text("No job yet").wait_for()
+        page.locator("#log").get_by_text("signed in").wait_for()

@@ -13,6 +13,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from tierfed.core.split_options import SPLIT_METHODS
 from tierfed.deploy.jobs.cloud_routes import job_of, status_of
 from tierfed.deploy.jobs.shelf import JOBS, StoredJob
 from tierfed.deploy.members.cloud import Cloud
@@ -159,11 +160,13 @@ class Lookout:
     async def _job(self, job: StoredJob, status: Status) -> Scene:
         briefing, course = job.conductor.briefing, job.course
         terms, privacy = briefing.job, None
+        # What crosses a cut grows with the rows, so a round of one device would tell how many it has.
+        few = min(terms.devices_per_round or len(course.names), len(course.names)) < terms.min_group
         found = {
             "job": status.model_dump(exclude={"history", "declined", "isolated"})
             | {"declined": dict(islice(status.declined.items(), LOGGED)), "decliners": len(status.declined)}
             | {"isolated": status.isolated[:LOGGED], "phase": course.phase},
-            "traffic": scene.traffic(course.traffic),
+            "traffic": None if few and terms.method in SPLIT_METHODS else scene.traffic(course.traffic),
         }
         if terms.unit and terms.delta:
             used = await asyncio.to_thread(accounting.epsilon, spent(briefing, course), terms.delta)
