@@ -31,7 +31,7 @@ def test_the_commands_in_the_guides_run(command, monkeypatch):
     assert command("demo", "--out", "demo").status == 0
     lines = [
         line
-        for page in ("training", "methods", "privacy")
+        for page in ("training", "methods", "privacy", "anomalies")
         for block in blocks(f"docs/{page}.md", "sh")
         for line in block.splitlines()
     ]
