@@ -31,7 +31,12 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from resnet18 import ResNet18
 
 ALLOW = "plain,activations,labels"
-PLAIN_SGD = {"batch_size": 32, "lr": 0.01, "momentum": 0.9, "local_epochs": 1, "holdout": 0}
+TURN = {
+    "batch_size": 32,
+    "local_epochs": 1,
+    "holdout": 0,
+    "task": "classify",
+}  # The optimiser is the default, Adam.
 
 
 def made(name: str) -> tuple[nn.Module, tuple[int, ...]]:
@@ -145,8 +150,8 @@ def cpu(what: str, label: str = "", ignore: str = "") -> None:
                     {"label": label, "ignore": ignore, "rounds": 20, "local_epochs": 2},
                 )
             else:
-                (model, shape), rows = made(what), {"mlp": 9600, "resnet": 320, "resnet-stem": 32}[what]
-                files, options = site.made_up(3, rows, shape), {"model": model, "rounds": 2, **PLAIN_SGD}
+                (model, shape), rows = made(what), {"mlp": 6400, "resnet": 320, "resnet-stem": 32}[what]
+                files, options = site.made_up(3, rows, shape), {"model": model, "rounds": 2, **TURN}
             site.watch(site.join(files)[0])
             summary = site.job(files, method=method, **options).summary
             cost, cut = summary["cost"], summary.get("split", {}).get("cut")
@@ -185,7 +190,7 @@ def mixed(*choices: str) -> None:
         site.slow_down(names[:3], 0.1)
         for cut in choices or ("fedavg", "auto", "0", "1", "3"):
             how = {} if cut == "fedavg" else {"method": "splitfed", "cut": cut}
-            result = site.job(files, model=model, rounds=3, **PLAIN_SGD, **how)
+            result = site.job(files, model=model, rounds=3, **TURN, **how)
             rounds = [round(record["seconds"], 2) for record in result.history]
             print(
                 f"{cut}: {statistics.mean(rounds[1:]):.2f} s a round {rounds}",

@@ -58,6 +58,8 @@ class Means:
     bandwidth: float = math.inf  # Bytes, each way.
     round_trip: float = 0.0  # Seconds.
     memory: float = math.inf  # Bytes.
+    message_flops: float = 0.0  # What sending a batch costs the device, and what each byte of it adds.
+    byte_flops: float = 0.0
 
 
 def turn_seconds(cut: Cut, uncut: Cut, load: Load, means: Means) -> float:
@@ -67,7 +69,9 @@ def turn_seconds(cut: Cut, uncut: Cut, load: Load, means: Means) -> float:
     own *= 4 / 3 if load.in_flight > 1 else 1  # A late gradient needs a second forward pass.
     edge = load.rows * (uncut.flops - cut.flops) / means.edge_flops
     one_way = load.rows * load.bytes_a_row(cut) / means.bandwidth
-    waits = math.ceil(load.rows / load.batch_size) * means.round_trip * (2 if cut.back_width else 1)
+    messages = math.ceil(load.rows / load.batch_size) * (2 if cut.back_width else 1)
+    sending = messages * means.message_flops + 2 * load.rows * load.bytes_a_row(cut) * means.byte_flops
+    own, waits = own + sending / means.flops, messages * means.round_trip
     # Batches in flight overlap, until the slowest of the device, the edge and the link is always busy.
     return max((own + edge + 2 * one_way + waits) / load.in_flight, own, edge, one_way) + weights
 

@@ -101,6 +101,8 @@ def train(job: Job, given: Given, folder: runs.RunFolder | None, listen: Listene
             names = [name for name, _, _ in cast.devices]
             homes = [home / f"device-{number}" for number in range(len(names))]
             finished = replace(finished, names=names, personal=gathered(homes, id, finished.weights))
+    if joined := inputs.joined:
+        finished.summary["split"] |= {"parties": joined.names, "alignment": joined.counts}
     stated = {name: getattr(job, name) for name in ("data", "test", "holdout", "devices", "edges")}
     finished.summary.update({} if job.unit else {"data_digest": digests})
     finished.summary["notices"][:0] = [] if job.unit else inputs.loaded.notices

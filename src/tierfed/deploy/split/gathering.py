@@ -32,6 +32,10 @@ class _Slot:
     parts: dict[int, tuple[Batch, Floats, Array | None]] = field(default_factory=dict)
     queued: bool = False
 
+    def settle(self, outcome: Outcome) -> None:
+        if not self.answer.done():
+            self.answer.set_result(outcome)
+
 
 class Gathering:
     """One attempt at one turn. Its lease is in the name of the party that has the labels."""
@@ -84,13 +88,12 @@ class Gathering:
         coming = self.lease.queue(
             batches[0].model_copy(update={"heard": heard}), total, next(y for y in labels if y is not None)
         )
-        coming.add_done_callback(lambda done: slot.answer.done() or slot.answer.set_result(done.result()))
+        coming.add_done_callback(lambda done: slot.settle(done.result()))
         slot.parts, slot.queued = {}, True
 
     def close(self) -> None:
         for slot in self.slots.values():
-            if not slot.answer.done():
-                slot.answer.set_result(LOST)
+            slot.settle(LOST)
 
 
 def _turn(terms: Terms) -> tuple[str, int, int]:

@@ -30,6 +30,7 @@ from tierfed.protocol.field.briefing import offered_job
 from tierfed.protocol.field.messages import Offer, Work
 from tierfed.protocol.field.splitting import Division
 
+_IN_TRANSIT = 8  # Further copies of its weights that a device has, between its two processes and under masks.
 _MOST_LOSSES = 10  # Of one turn. Then it is more likely the turn that ends the edge's process than chance.
 
 
@@ -70,7 +71,9 @@ class SplitParticipant(Participant):
             census = Census(schema.kind, schema.input_shape, [], rows * devices, devices)
             job = settle(for_splitting(job, census), census)
         assert job.batch_size and job.local_epochs
-        return replace(load_of(job, rows * job.local_epochs), batch_size=min(job.batch_size, rows))
+        load = load_of(job, rows * job.local_epochs)
+        copies = load.optimizer_copies + _IN_TRANSIT
+        return replace(load, batch_size=min(job.batch_size, rows), optimizer_copies=copies)
 
     def _choose(self) -> None:
         offered, uncut = [division.cut for division in self._splitting.cuts], self._splitting.uncut

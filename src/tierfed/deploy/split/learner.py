@@ -45,20 +45,22 @@ class SplitLearner:
     def plan(self, piece: Piece) -> Plan:
         if piece.digest not in self._plans:
             start, stop = piece.place
-            bundle = download(self.line.request, f"plans/{piece.digest}", stop - start)
+            bundle = bytes(download(self.line.request, f"plans/{piece.digest}", stop - start))
             require(digest(bundle).hex() == piece.digest, "The plan is not the one that the operator signed.")
-            self._plans[piece.digest] = Plan(bytes(bundle), limits=self._limits)
+            self._plans[piece.digest] = Plan(bundle, limits=self._limits)
         return self._plans[piece.digest]
 
     def stages(self, weights: Floats) -> tuple[PlanStage | None, PlanStage | None]:
         """The front and the head, where there are those, each with its own of the device's `weights`."""
 
-        def stage(piece: Piece, own: Floats) -> PlanStage:
+        def stage(piece: Piece | None, own: Floats) -> PlanStage | None:
+            if piece is None:
+                return None
             return self.stack.enter_context(contextlib.closing(PlanStage(self.plan(piece)))).load(own)
 
         front, head = self.division.front, self.division.head
         first = front.size if front else 0
-        return front and stage(front, weights[:first]), head and stage(head, weights[first:])
+        return stage(front, weights[:first]), stage(head, weights[first:])
 
     def inputs(self, x: Array) -> Array:
         return x[:, list(party.inputs)] if (party := self.division.party) else x
@@ -81,6 +83,7 @@ class SplitLearner:
         return _Executor(self, shards, recipe, shifts)
 
     def close(self) -> None:
+        self.line.close()
         for plan in self._plans.values():
             plan.close()
 

@@ -186,7 +186,7 @@ class Leases:
                 if not usable(weights[None])[0]:
                     lease.close()
                     return Answer(state="done", loss=None)
-                parts = [WEIGHT.pack(lesson.weight), weights.data.cast("B")]
+                parts: list[Buffer] = [WEIGHT.pack(lesson.weight), weights.data.cast("B")]
                 await bearings.store_half(self._edge, device, lease.terms, parts)
             lease.stored = True
             lease.close()

@@ -74,7 +74,7 @@ class _Columns:
             )
         job, schema = briefing.offered, briefing.empty.schema
         options = job.model_copy(update=self.own.reading.model_dump(exclude_unset=True))
-        found = read_party(self.own.source, options, schema, job.id_column)
+        found = read_party(self.own.source, options, schema, job.id_column or "")
         fitting = [
             place
             for place, party in enumerate(parties)

@@ -12,6 +12,10 @@ from tierfed.deploy.split.wire import ECHO, Echo
 _SIDE = 192
 _TRIAL = 0.25  # Seconds: several of the periods in which a container's share of the processor is enforced.
 _OF_PEAK = 0.3  # What training gets out of a processor, against a product of matrices.
+_MESSAGE_FLOPS, _BYTE_FLOPS = (
+    3e7,
+    60,
+)  # Signing, encrypting and copying, as the arithmetic that takes as long.
 
 
 def arithmetic() -> float:
@@ -35,4 +39,5 @@ def measured(echo: Callable[[bytes], bytes], memory: float) -> Means:
         return seconds
 
     edge, round_trip = Echo.unframed(echo(b""))[0].flops, quickest(0)
-    return Means(arithmetic(), edge, 2 * ECHO / max(quickest(ECHO) - round_trip, 1e-4), round_trip, memory)
+    bandwidth = 2 * ECHO / max(quickest(ECHO) - round_trip, 1e-4)
+    return Means(arithmetic(), edge, bandwidth, round_trip, memory, _MESSAGE_FLOPS, _BYTE_FLOPS)

@@ -3,6 +3,7 @@
 import math
 import secrets
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -16,6 +17,7 @@ from tierfed.core.seeds import Keys
 from tierfed.deploy.members.membership import Membership
 from tierfed.deploy.net import errors
 from tierfed.deploy.split import wire
+from tierfed.deploy.split.lane import Lane
 from tierfed.deploy.split.wire import Answer, Batch, Ending, Lesson, Opening, Task
 from tierfed.privacy.fixed_point import OutOfRange
 from tierfed.privacy.wire import Buffer, require
@@ -38,12 +40,21 @@ class Line:
     up: int = 0
     down: int = 0
     _lock: threading.Lock = field(default_factory=threading.Lock)
+    _lane: Lane | None = None
 
-    def request(self, method: str, path: str, body: bytes | None, patience: float = _PATIENCE) -> bytes:
+    def _quickly(self, path: str, body: bytes) -> bytes | None:
+        if (session := self.member.session) is None or time.monotonic() >= session.renew_at:
+            return None
+        if not ((lane := self._lane) and lane.client is session.client):
+            self.close()
+            lane = self._lane = Lane(session.client, self.member.keyring)
+        return lane.post(path, body)
+
+    def request(self, method: str, path: str, body: bytes | None) -> bytes:
+        whole = f"/v1/split/{self.offer.id}/{path}"
         try:
-            reply = self.member.request(
-                method, f"/v1/split/{self.offer.id}/{path}", body, 120, patience=patience
-            )
+            quick = self._quickly(whole, body) if body and path.startswith("batches") else None
+            reply = quick or self.member.request(method, whole, body, 120, patience=_PATIENCE)
         except (errors.NotFound, errors.Unauthenticated, errors.Forbidden):
             raise
         except errors.Rejected as error:  # Asking again would not help, so the device must not.
@@ -58,6 +69,10 @@ class Line:
         if answer.state == "lost":
             raise TurnLost("The edge has lost its half of this turn, which starts again")
         return answer, data
+
+    def close(self) -> None:
+        if lane := self._lane:
+            lane.close()
 
     def settled(self) -> tuple[int, int]:
         """The bytes up and down since this was last called."""

@@ -3,24 +3,31 @@
 import json
 import os
 from collections.abc import Mapping
+from functools import cache
 from typing import IO, Any
 
 import numpy as np
 
 from tierfed.core.arrays import Array
 
+BUFFER = 2**19
 _MAX_LINE = 2**21
+
+
+@cache
+def _name(kind: np.dtype) -> str:
+    return kind.name  # NumPy works it out anew each time.
 
 
 def reply_stream() -> IO[bytes]:
     """A child's standard output, taken over so that nothing that a library prints can pass for a reply."""
-    replies = os.fdopen(os.dup(1), "wb")
+    replies = os.fdopen(os.dup(1), "wb", BUFFER)
     os.dup2(2, 1)
     return replies
 
 
 def send(stream: IO[bytes], header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
-    layout = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
+    layout = {name: [_name(array.dtype), array.shape] for name, array in arrays.items()}
     stream.write(json.dumps([header, layout]).encode() + b"\n")
     for array in arrays.values():
         stream.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

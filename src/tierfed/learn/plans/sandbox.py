@@ -1,12 +1,14 @@
 """Starts the process that runs a plan, talks to it, and ends it when it misbehaves."""
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -42,6 +44,29 @@ def _end(process: subprocess.Popen[bytes], folder: tempfile.TemporaryDirectory[s
     folder.cleanup()
 
 
+class _Backstop(threading.Thread):
+    """Ends a process at a deadline. A timer for each request would cost more than a small step does."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        super().__init__(daemon=True)
+        self._process, self.deadline = process, math.inf
+
+    def run(self) -> None:
+        while self._process.returncode is None:
+            time.sleep(1)
+            if time.monotonic() > self.deadline:
+                self._process.kill()
+
+
+def _widen(stream: Any) -> None:
+    """A batch then passes in one write, and wakes the other process once."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(stream, fcntl.F_SETPIPE_SZ, pipe.BUFFER)
+
+
 class Sandbox:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -53,11 +78,16 @@ class Sandbox:
                 environment,
                 stderr=subprocess.DEVNULL,
                 cwd=folder.name,
+                bufsize=pipe.BUFFER,
                 start_new_session=True,  # Ctrl-C is for the device, which then ends this process itself.
             )
         except OSError as error:
             raise PlanError(f"No process could be started to run the plan: {error}.") from error
         self.close = weakref.finalize(self, _end, self.process, folder)
+        self._backstop = _Backstop(self.process)
+        self._backstop.start()
+        _widen(self.process.stdin)
+        _widen(self.process.stdout)
         with contextlib.suppress(OSError):  # Where a folder in use can be removed, nothing can be put in it.
             os.rmdir(folder.name)  # noqa: PTH106
 
@@ -71,10 +101,7 @@ class Sandbox:
         arrays: dict[str, Array] = {k: v for k, v in given.items() if isinstance(v, np.ndarray)}
         header = {"do": do} | {name: value for name, value in given.items() if name not in arrays}
         # The process times each run itself. This is for one that no longer can.
-        backstop = threading.Timer(min(_GRACE + runs * self._seconds, threading.TIMEOUT_MAX), process.kill)
-        backstop.daemon = True
-        backstop.start()
-        in_step = False
+        self._backstop.deadline, in_step = time.monotonic() + _GRACE + runs * self._seconds, False
         try:
             with contextlib.suppress(BrokenPipeError):  # It may have said why before it stopped reading.
                 pipe.send(process.stdin, header, arrays)
@@ -91,7 +118,7 @@ class Sandbox:
                 self.close()
             raise
         finally:
-            backstop.cancel()
+            self._backstop.deadline = math.inf
 
     def _cause_of_death(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -32,6 +32,7 @@ class PlanStage(PlanPredictor):
         self._copy, self._kind = next(_COPIES), plan.dtype.name
         self._home: Sandbox | None = None
         self._recipe: Recipe | None = None
+        self._owed: dict[str, Any] = {}
 
     def load(self, weights: Floats) -> Self:
         if weights.shape != (self._plan.size,):
@@ -54,13 +55,24 @@ class PlanStage(PlanPredictor):
         return weights
 
     def forward(self, x: Array, key: Keys) -> Floats:
-        outputs: Floats = self._ask("forward", self._outputs(x), **self._plan.inputs(x), keys=key)["outputs"]
+        given, self._owed = {f"owed_{name}": array for name, array in self._owed.items()}, {}
+        given |= self._plan.inputs(x)
+        outputs: Floats = self._ask("forward", self._outputs(x), **given, keys=key)["outputs"]
         return outputs
 
     def backward(self, x: Array, gradient: Floats, key: Keys) -> Floats | None:
-        if not (self._plan.size or self._plan.manifest.inward):
-            return None
-        return self.learn(x, gradient, key)[1]
+        if self._plan.manifest.inward:
+            passed: Floats = self.learn(x, gradient, key)[1]
+            return passed
+        self._catch_up()
+        if self._plan.size:  # Nobody waits for this step, so it goes with the next request.
+            self._owed = self._plan.batch(x, gradient) | {"keys": key, "shift": self._shift}
+        return None
+
+    def _catch_up(self) -> None:
+        owed, self._owed = self._owed, {}
+        if owed:
+            self._ask("learn", {"loss": [self._kind, []]}, **owed)
 
     def learn(self, x: Array, y: Array, key: Keys) -> tuple[float, Any]:
         plan, expected = self._plan, {"loss": [self._kind, []]}
@@ -101,9 +113,10 @@ class PlanStage(PlanPredictor):
 
     def restore(self, state: Mapping[str, Array]) -> None:
         """Take up the optimiser in `state`, after `load` and `begin`."""
-        self._ask("resume", **{name: state[name] for name in ("first", "second", "count")})
+        self._ask("resume", None, **{name: state[name] for name in ("first", "second", "count")})
 
     def close(self) -> None:
+        self._owed = {}
         if self._home and self._home.process.poll() is None:
             with contextlib.suppress(PlanError):
                 self._ask("drop")
@@ -113,6 +126,7 @@ class PlanStage(PlanPredictor):
         return {"outputs": [self._kind, [len(rows), *self._plan.manifest.y.shape]]}
 
     def _ask(self, do: str, expected: Mapping[str, Any] | None = None, **given: Any) -> Any:
+        self._catch_up()
         with self._plan.running() as sandbox:
             self._home = sandbox if do == "load" else self._home
             if sandbox is not self._home:

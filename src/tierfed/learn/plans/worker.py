@@ -144,7 +144,10 @@ class Runner:
             self._weights[self._manifest["trainable"] :] = found.pop("buffers")
         return found
 
-    def forward(self, x: Array, keys: Keys) -> Arrays:
+    def forward(self, x: Array, keys: Keys, **owed: Array) -> Arrays:
+        """`owed` has the arguments of a `learn` that comes first."""
+        if owed:
+            self.learn(**{name.removeprefix("owed_"): array for name, array in owed.items()})
         graph = "forward row" if self._training(len(x)) == "row" else "forward"
         return self._run(graph, {"outputs": (len(x), *self._manifest["y"]["shape"])}, keys, x=x)
 
@@ -224,7 +227,7 @@ def serve() -> None:
             header, layout = pipe.receive_header(requests)
             goes_on = False
             try:
-                given = header | pipe.receive_arrays(requests, layout)
+                given: dict[str, Any] = header | pipe.receive_arrays(requests, layout)
                 goes_on = "copy" in given  # One device's bad batch must not end the others' turns.
                 reply = runner.on_copy(**given) if goes_on else getattr(runner, given.pop("do"))(**given)
                 pipe.send(replies, {}, _unhurried(reply))

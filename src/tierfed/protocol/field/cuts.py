@@ -22,7 +22,7 @@ def granted(wishes: Mapping[int, int], fewest: int) -> dict[int, int]:
     {1: 0, 2: 0, 3: 0, 4: 2, 5: 2, 6: 2}
     """
     order = sorted(wishes, key=lambda device: (wishes[device], device))
-    cuts, start = {}, 0
+    cuts, start = dict[int, int](), 0
     while start < len(order):
         cut, end = wishes[order[start]], start + fewest
         while end < len(order) and wishes[order[end]] == cut:
