@@ -37,32 +37,38 @@ def show(title, rows, columns):
         print(f"{name:<28}" + "".join(f"{cell:>22}" for cell in cells), flush=True)
 
 
-def quality(path, scenarios, seeds, part, *, yardsticks):
-    trace, tables = placement.read_trace(path), defaultdict(lambda: defaultdict(list))
-    for seed in range(seeds):
+def trial(trace, scenarios, seed, part, *, yardsticks):
+    """One seed's rows, each with the title of its table and its name there."""
 
-        def replay(model, seed=seed, **options):
-            return placement.replay(trace, model, seed=seed, part=part, on_event=quiet, **options).summary
+    def replay(model, **options):
+        return placement.replay(trace, model, seed=seed, part=part, on_event=quiet, **options).summary
 
-        model = placement.train(trace, seed=seed, on_event=quiet)
-        for name, options in scenarios.items():
-            summary = replay(model, **options)
-            for policy, row in (summary["policies"] | {"bound": summary["bound"]}).items():
-                tables[name][policy].append(row)
-            if not options or options == {"tasks": 4500}:
-                for guess in ("category", "constant_guess"):
-                    tables["Category"][guess].append(summary[guess])
-        if yardsticks:
-            pooled, alone = (
-                placement.train(trace, seed=seed, method=m, on_event=quiet) for m in ("pooled", "alone")
-            )
-            entrants = [("federated", model, [None]), ("pooled", pooled, [None])]
-            entrants += [("personalised", model, model.centres), ("alone", alone, alone.centres)]
-            for name, entrant, centres in entrants:
-                for centre in centres:
-                    summary = replay(entrant, centre=centre, tasks=2400)
-                    row = summary["policies"]["learned"] | {"f1": summary["category"]["f1"]}
-                    tables["Training, 2,400 tasks"][name].append(row)
+    model = placement.train(trace, seed=seed, on_event=quiet)
+    for name, options in scenarios.items():
+        summary = replay(model, **options)
+        yield from ((name, *row) for row in (summary["policies"] | {"bound": summary["bound"]}).items())
+        if options in ({}, {"tasks": 4500}):
+            yield from (("Category", guess, summary[guess]) for guess in ("category", "constant_guess"))
+    if yardsticks:
+        pooled, alone = (
+            placement.train(trace, seed=seed, method=m, on_event=quiet) for m in ("pooled", "alone")
+        )
+        entrants = [("federated", model, [None]), ("pooled", pooled, [None])]
+        entrants += [("personalised", model, model.centres), ("alone", alone, alone.centres)]
+        for name, entrant, centres in entrants:
+            for centre in centres:
+                summary = replay(entrant, centre=centre, tasks=2400)
+                yield (
+                    "Training, 2,400 tasks",
+                    name,
+                    summary["policies"]["learned"] | {"f1": summary["category"]["f1"]},
+                )
+
+
+def report(found):
+    tables = defaultdict(lambda: defaultdict(list))
+    for title, name, row in found:
+        tables[title][name].append(row)
     for title, rows in tables.items():
         first = next(iter(rows.values()))[0]
         show(title, rows, [name for name in (*FIGURES, "precision", "recall", "f1") if name in first])
@@ -99,7 +105,10 @@ if __name__ == "__main__":
     if given.what == "speed":
         speed(given.path)
     else:
-        whole = given.what == "bitbrains"
-        quality(
-            given.path, SCENARIOS if whole else {"Alibaba": {}}, given.seeds, given.part, yardsticks=whole
+        whole, trace = given.what == "bitbrains", placement.read_trace(given.path)
+        scenarios = SCENARIOS if whole else {"Alibaba": {}}
+        report(
+            row
+            for seed in range(given.seeds)
+            for row in trial(trace, scenarios, seed, given.part, yardsticks=whole)
         )

@@ -16,6 +16,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tierfed import placement
+from tierfed.simulate.ray_start import connected
 
 
 def on(node, function, **resources):
@@ -40,8 +41,7 @@ def work(rounds):
     return ray.get_runtime_context().get_node_id()
 
 
-def main(address, model=None):
-    ray.init(address=address)
+def main(model=None):
     placer, surveyed = placement.Placer(survey(), model), time.monotonic()
     waiting, running = [(f"task-{n + 1}", 1 + n % 2) for n in range(8)], {}
     while waiting or running:
@@ -67,4 +67,5 @@ def main(address, model=None):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with connected(sys.argv[1]):
+        main(*sys.argv[2:])

@@ -15,13 +15,14 @@ from tierfed.deploy.members.operator import Operator
 
 CENTRES = ("north", "south", "east")
 ON_RAY = """
-import runpy, sys
+import os, subprocess, sys
 from ray.cluster_utils import Cluster
 
 cluster = Cluster()
 for cores in (2, 4):
     cluster.add_node(num_cpus=cores, memory=2**30, object_store_memory=80_000_000, include_dashboard=False)
-runpy.run_path(sys.argv[1])["main"](cluster.address, sys.argv[2])
+subprocess.run([sys.executable, sys.argv[1], cluster.address, sys.argv[2]], check=True)
+os._exit(0)  # The nodes end with the namespace.
 """
 
 

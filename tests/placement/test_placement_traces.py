@@ -120,6 +120,10 @@ def test_usage_is_spread_by_its_times_and_what_is_absent_is_taken_as_requested(t
         ({"hosts": "host,cpu,memory\n"}, "has 0 rows"),
         ({"tasks": "task,arrival,duration,cpu,memory\nx,1,5,-2,4\n"}, "negative"),
         ({"tasks": "task,arrival,cpu,memory\nx,1,2,4\n"}, "no column 'duration'"),
+        ({"hosts": "host,cpu,memory,cpu_alocated\na,8,32,1\n"}, "Name it 'cpu_allocated'"),
+        ({"usage": "task,cpu,disk\nx,1,1\n"}, "Name it 'disk_read'"),
+        ({"hosts": "host,cpu,memory\na,8,32\nTotal,8,32\n"}, "is a total"),
+        ({"tasks": "task,arrival,duration,cpu,memory\nx,45322.4,5,2,4\ny,45323.1,5,2,4\n"}, "count of days"),
         ({"usage": "task,cpu\nz,1\n"}, "no such task"),
     ],
 )

@@ -162,7 +162,7 @@ def replay(
             "Without a model, part of the trace must be kept to train one. Leave out part and centre."
         )
     model = None if model is None else Model.load(model)
-    scorer = model and model.scorer(chosen.centre)
+    scorer = model.scorer(chosen.centre) if model else None
     opened = open_trace(trace, chosen, chosen.overcommit)
     seen = model.learned_from.get(opened.digest, []) if model else ["train"]
     part = chosen.part or ("test" if seen or opened.published else "all")

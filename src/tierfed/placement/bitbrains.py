@@ -50,7 +50,7 @@ def _record(paths: list[Path], options: ReadOptions) -> Floats:
     if len(rows):
         rows = rows[np.unique(np.round((rows[:, 0] - rows[:, 0].min()) / _PERIOD), return_index=True)[1]]
     rows[:, 3] = np.minimum(rows[:, 3], 1) * rows[:, 1]
-    return rows
+    return np.asarray(rows)
 
 
 class Machines:

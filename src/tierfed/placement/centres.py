@@ -66,6 +66,8 @@ def _shared_out(trace: Trace, part: str, seed: int, shares: int) -> list[Rows]:
     """Tasks of one source stay together, so that no two centres know the same machine."""
     tasks = trace.tasks(part, None, np.random.default_rng([seed, 3]))
     sources, places = np.unique(tasks.source, return_inverse=True)
+    if len(sources) < shares:  # Then they cannot.
+        sources = places = np.arange(len(tasks))
     if len(sources) < shares:
         raise InputError(f"{trace.name} is too small to split {shares} ways. Give a longer history.")
     owners = np.random.default_rng([seed, 4]).permutation(len(sources))[places] % shares

@@ -59,7 +59,7 @@ class Prometheus:
     def _ask(self, name: str) -> dict[str, float]:
         """A value under each name that its host may go by."""
         reply = self._source.get("/api/v1/query", {"query": self._queries[name]}, seconds=3)
-        values = {}
+        values: dict[str, float] = {}
         try:
             for series in reply["data"]["result"]:
                 labels = series["metric"]

@@ -23,7 +23,8 @@ class Hindsight:
         self._shares = np.zeros((_MOMENTS, *pool.per_unit.shape), np.float32)
 
     def _path(self, task: int) -> Floats:
-        return self._tasks.use(task, self._ahead) @ FOLD.T
+        path: Floats = self._tasks.use(task, self._ahead) @ FOLD.T
+        return path
 
     def observe(self, running: Ids, hosts: Ids, progress: Floats) -> None:
         self._paths[running] = paths = (

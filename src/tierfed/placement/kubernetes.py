@@ -47,7 +47,8 @@ def quantity(text: str) -> float:
 
 
 def _cpu_and_memory(amounts: Object) -> Floats:
-    return np.array([quantity(str(amounts.get(name, 0))[:50]) for name in ("cpu", "memory")]) / (1, 2**30)
+    cpu, memory = (quantity(str(amounts.get(name, 0))[:50]) for name in ("cpu", "memory"))
+    return np.array([cpu, memory / 2**30])
 
 
 def _speeds(thing: Object, unstated: float) -> list[float]:
@@ -125,9 +126,10 @@ class Cluster:
         self._stopped.set()
 
     def _note_node(self, name: str, node: Object | None, now: float) -> None:
-        self.nodes.pop(name, None)
         if node:
             self.nodes[name] = Node.of(node)
+        else:
+            self.nodes.pop(name, None)
 
     def _note_pod(self, uid: str, pod: Object | None, now: float) -> None:
         self.recent.pop(uid, None)

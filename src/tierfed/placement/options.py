@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from tierfed.core.data_options import ReadOptions
-from tierfed.core.job import Location
+from tierfed.core.watch_options import Location
 
 _CENTRE = "Use this centre's personal model: its name, or in the field its home folder."
 Part = Literal["train", "validation", "test", "all"]

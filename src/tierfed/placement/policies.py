@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 def least_allocated(pool: Pool, request: Floats) -> Floats:
     """Kubernetes' score: the mean share of CPU and memory that nobody has asked for, once the task is there."""
-    return 1 - ((pool.allocated[:2] + request[:2, None]) / pool.limit[:2]).sum(axis=0) / 2
+    asked: Floats = ((pool.allocated[:2] + request[:2, None]) / pool.limit[:2]).sum(axis=0)
+    return 1 - asked / 2
 
 
 def least_used(pool: Pool, request: Floats) -> Floats:

@@ -54,19 +54,21 @@ class Pool:
 
     @property
     def load(self) -> Floats:
-        return LOAD @ FOLD @ self.shares
+        load: Floats = LOAD @ FOLD @ self.shares
+        return load
 
     def expected_load(self, request: Floats) -> Floats:
         """What an average task with this request would add to each host's load."""
-        return (LOAD[:2] * request[:2] * self.rate[:2]) @ self.per_unit[:2]
+        added: Floats = (LOAD[:2] * request[:2] * self.rate[:2]) @ self.per_unit[:2]
+        return added
 
     def room(self, host: int | slice = slice(None)) -> Floats:
         """The largest request that fits. Overcommit never lets one task be larger than its host."""
-        return np.minimum(self.limit[:, host] - self.allocated[:, host], self.capacity[:, host]).clip(0)
+        left: Floats = np.minimum(self.limit[:, host] - self.allocated[:, host], self.capacity[:, host])
+        return left.clip(0)
 
     def fits(self, request: Floats) -> Flags:
-        fitting: Flags = (request[:, None] <= self.room()).all(axis=0)
-        return fitting
+        return np.asarray((request[:, None] <= self.room()).all(axis=0))
 
     def why_not(self, request: Floats) -> str:
         """Why a request fits nowhere."""

@@ -22,7 +22,8 @@ _SPLIT = np.array([1, 1, 0.5, 0.5, 0.5, 0.5])
 
 def as_use(request: Floats) -> Floats:
     """What is measured of a task that uses just what it asks for. Resources are on the last axis."""
-    return request[..., RESOURCE_OF] * _SPLIT
+    use: Floats = request[..., RESOURCE_OF] * _SPLIT
+    return use
 
 
 @dataclass(frozen=True)

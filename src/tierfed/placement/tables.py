@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from difflib import SequenceMatcher
 from typing import Any
 
 import numpy as np
@@ -17,13 +19,18 @@ from tierfed.data.tables import draft
 from tierfed.data.tables.cells import Cells
 from tierfed.data.tables.formats import open_table
 from tierfed.data.tables.gather import Gathered, Slot
-from tierfed.data.words import listing, name_key, quoted, tidy
+from tierfed.data.words import fold, listing, name_key, quoted, tidy
 from tierfed.placement.records import MEASURES, MOST_HOSTS, MOST_TASKS, RESOURCES, Hosts, Tasks, as_use
 
 ALLOCATED = tuple(f"{name}_allocated" for name in RESOURCES)
 USED = tuple(f"{name}_used" for name in MEASURES)
 _MOST_READINGS = 50_000_000
 LARGEST = 1e12
+
+
+def _resembles(name: str, known: str) -> bool:
+    bare = re.sub(r" ?([(\[].*|[gmk]i?b|cores)$", "", name)
+    return SequenceMatcher(None, bare, known).ratio() >= 0.8 or known in (f"{bare} read", f"{bare} in")
 
 
 class Sheet:
@@ -48,15 +55,13 @@ class Sheet:
         self._table = table = open_table(source, what, options, None)
         self.source, self._known = table.source, (*texts, *numbers)
         self._slots = [name for name in self._known if table.find(name)]
-        # A column that is silently ignored could drop a limit.
-        for name in set(table.names) - {table.find(name) for name in self._slots}:
-            absent = [known for known in self._known if known not in self._slots]
-            if meant := [
-                k for k in absent if re.fullmatch(rf"{re.escape(name_key(k))}(s| ?[(\[].*)", name_key(name))
-            ]:
+        # A misspelt column that is silently ignored could drop a limit.
+        absent = [name for name in self._known if name not in self._slots]
+        for name in sorted(set(table.names) - {table.find(name) for name in self._slots}):
+            if meant := [known for known in absent if _resembles(name_key(name), name_key(known))]:
                 raise InputError(
-                    f"{self.source} has a column {name!r}. Name it {meant[0]!r}, and give amounts in cores, GiB, "
-                    "MB/s and seconds."
+                    f"{self.source} has a column {name!r}, which would be ignored. Name it {meant[0]!r}, with "
+                    "amounts in cores, GiB, MB/s or seconds, or else remove it."
                 )
         self._gathered = Gathered([Slot(name, name in texts) for name in self._slots])
         if self._slots and table.sample.height:
@@ -106,6 +111,11 @@ class Sheet:
         self.refuse(
             name, ~(np.abs(values) < 1e11), "the time is missing or too large. Give seconds or a date"
         )
+        if 36_526 < values.min() < values.max() < min(60_000, values.min() + 400) and (values % 1).any():
+            raise InputError(
+                f"{self.source}, column {name!r}: {values[0]:g} looks like a spreadsheet's count of days. Save the "
+                "column as dates, or as seconds from the start."
+            )
         return values
 
     def coded(self, name: str) -> tuple[Ids, list[str]]:
@@ -119,6 +129,8 @@ class Sheet:
         codes, texts = self.coded(name)
         self.refuse(name, codes == 0, "the name is missing. Fill it in")
         names = [texts[code] for code in codes.tolist()]
+        if len(names) > 1 and fold(names[-1]) in ("total", "totals", "grand total", "sum"):
+            raise InputError(f"The last row of {self.source} is a total, and no {name}. Remove it.")
         repeated, times = Counter(names).most_common(1)[0]
         if times > 1:
             raise InputError(
@@ -202,4 +214,4 @@ def _with_usage(tasks: Tasks, sheet: Sheet, notices: list[str]) -> Tasks:
     first, count = tasks.first.copy(), tasks.count.copy()
     first[read], count[read] = len(tasks) + firsts, counts
     samples = np.concatenate([tasks.samples, values[order]])
-    return Tasks(**vars(tasks) | {"first": first, "count": count, "samples": samples})
+    return replace(tasks, first=first, count=count, samples=samples)
