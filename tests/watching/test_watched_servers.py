@@ -302,6 +302,6 @@ def test_the_cloud_command_serves_the_page_and_logs_json(tmp_path):
 def test_a_cloud_that_is_a_fresh_function_for_every_request_serves_the_page(tmp_path, browser):
     from deploy.scaled import Functions
 
-    with Functions(tmp_path, "aws", "fresh") as site, tab(browser, live_link(site.folder)["link"]) as page:
+    with Functions(tmp_path, "google", "fresh") as site, tab(browser, live_link(site.folder)["link"]) as page:
         page.get_by_text("No job yet").wait_for()
         page.locator("#log").get_by_text("signed in").wait_for()

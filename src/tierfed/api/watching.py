@@ -58,7 +58,9 @@ def prometheus(federation: Location, out: Location, seconds: float) -> list[str]
 
     with Operator(federation) as operator:
         keyring, sites = operator.keyring, operator.overview(0)["edges"]
-    (folder := Path(out).resolve()).mkdir(mode=0o700, parents=True, exist_ok=True)
+    if (folder := Path(out).resolve()).is_file():
+        raise InputError(f"{out} is a file. Name a folder for the configuration and its tokens.")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     (root,) = tls.client_context(keyring.root.public_bytes_raw()).get_ca_certs(binary_form=True)
     write_private(folder / "root.crt", ssl.DER_cert_to_PEM_cert(root).encode())
     scrapes = []
