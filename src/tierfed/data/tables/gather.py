@@ -142,8 +142,8 @@ def _coded(column: pl.Series, pieces: list[pl.Series]) -> pl.Series:
 
 def _numbers(table: Table, chunk: Chunk, name: str, advice: str) -> pl.Series:
     column = chunk.frame[name]
-    if column.dtype != pl.String:
-        return column.cast(pl.Float64)
+    if (dtype := column.dtype) != pl.String:
+        return column if dtype == pl.Float64 else column.cast(pl.Float64)
     if table.notation.decimal != "comma":
         numbers = column.cast(pl.Float64, strict=False)
         if numbers.null_count() == column.null_count():
