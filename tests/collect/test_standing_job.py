@@ -78,7 +78,7 @@ def sites(tmp_path):
 
 def test_a_version_replaces_the_one_in_use_only_if_it_is_no_worse(sites):
     assert (
-        sites.retrain(lambda event: isinstance(event, RoundEnded), rounds=12, lr=0.005)["stopped"] == "asked"
+        sites.retrain(lambda event: isinstance(event, RoundEnded), versions=1, lr=0.02)["stopped"] == "asked"
     )
     assert sites.retrain(versions=1)["in_use"] == 1
     assert len(sites.federation.status()["jobs"]) == 1 and sites.versions() == [1] * 3
