@@ -1,9 +1,12 @@
 """Split jobs over real TLS: they give what one process gives, through moves and crashes, within each policy."""
 
+import contextlib
 import itertools
+import threading
 
 import numpy as np
 import polars as pl
+import psutil
 import pytest
 import torch
 from deploy.crew import Crew
@@ -136,7 +139,8 @@ def test_a_crashed_edge_or_process_costs_the_turn_and_a_bad_batch_harms_nobody(f
     assert not list(four.base.rglob("half-*"))
 
 
-def test_the_half_of_a_device_that_drops_out_is_not_counted(four, monkeypatch):
+def test_devices_wait_for_a_lease_and_the_half_of_one_that_drops_out_is_not_counted(four, monkeypatch):
+    monkeypatch.setattr(leases, "MOST_LEASES", 2)
     release = joining.SplitParticipant.release
 
     def dropping(participant, work, *more):
@@ -203,6 +207,29 @@ def test_under_privacy_only_one_noised_table_leaves(crew, spy):
     assert {batch.task for batch, _ in sent} == {"learn"} and len(rows) == 3 * len(np.unique(rows, axis=0))
     exact = model[0](data[0][0]).detach().numpy()
     assert np.abs(rows[:, None] - exact).max(axis=2).min() > 1e-4
+
+
+def test_real_processes_that_are_killed_in_a_turn_still_train_the_same_model(tmp_path):
+    options, killed = {"model": net(), **LOCAL, "method": "splitfed", "cut": "3", "local_epochs": 8}, []
+    before, done = set(psutil.Process().children()), threading.Event()
+
+    def kill():
+        """A member has a child only while it runs a plan. The cloud, which is the edge too, starts first."""
+        while len(killed) < 2 and not done.wait(0.01):
+            with contextlib.suppress(psutil.Error):
+                started = set(psutil.Process().children()) - before
+                members = sorted((p for p in started if "member" in p.cmdline()[-1]), key=lambda p: p.pid)
+                if len(members) == 4 and members[0].children() and members[-1].children():
+                    killed.extend(member.kill() for member in (members[0], members[-1]))
+
+    (killer := threading.Thread(target=kill)).start()
+    try:
+        found = tierfed.train(DATA[:3], engine="processes", out=tmp_path / "run", **options)
+    finally:
+        done.set()
+        killer.join()
+    assert len(killed) == 2 and [record["devices"] for record in found.history] == [3, 3]
+    assert_same(found.model, tierfed.train(DATA[:3], **options).model, 1e-3)
 
 
 def tables(rows=120):
