@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test check cells
+.PHONY: demo test check cells dist
 
 demo: .venv/installed
 	$(BIN)/tierfed demo
@@ -20,6 +20,13 @@ check: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Each wheel is built from its source archive, which shows that the archive is whole.
+dist: | $(BIN)/python
+	$(PIP) build
+	rm -rf dist
+	$(BIN)/python -m build --outdir dist .
+	$(BIN)/python -m build --outdir dist lite
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

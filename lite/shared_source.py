@@ -12,7 +12,3 @@ class SharedSource(BuildHookInterface):
         home = here if (here / "src").is_dir() else here.parent
         place = "tierfed" if self.target_name == "wheel" else "src/tierfed"
         build_data["force_include"][str(home / "src" / "tierfed")] = place
-        if self.target_name == "sdist":
-            build_data["force_include"][str(home / "LICENSE")] = "LICENSE"
-        elif home != here:  # In an sdist, the builder finds the licence by itself.
-            build_data["extra_metadata"][str(home / "LICENSE")] = "LICENSE"
