@@ -24,9 +24,9 @@ def fleet_of(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fle
     tensors, unit = schema.kind == "tensor", "window" if timeline else "row"
     whole = tensors and not (options.holdout or options.validation or request.anomaly)
     if whole and len(corpus.sizes) > 1:  # Nothing is dealt, which spares a great fleet the memory for it.
-        everything = np.arange(len(y), dtype=np.int32 if len(y) < 2**31 else np.int64)
-        train = Shards(corpus.x, y, everything, np.cumsum([0, *corpus.sizes]))
-        return _fleet(_names(corpus, sources), train, None, None, corpus, request)
+        everything: Array = np.arange(len(y), dtype=np.int32 if len(y) < 2**31 else np.int64)
+        held = Shards(corpus.x, y, everything, np.cumsum([0, *corpus.sizes]))
+        return _fleet(_names(corpus, sources), held, None, None, corpus, request)
     if tensors or request.anomaly:
         rows = np.arange(len(y))
     else:
