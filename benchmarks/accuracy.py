@@ -13,6 +13,7 @@ import tempfile
 import time
 import zipfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -130,17 +131,10 @@ def mnist(folder: Path, seed: int) -> Iterator[Row]:
         yield f"compress {compress}", scores(result) | {"MB": (cost["bytes_up"] + cost["bytes_down"]) / 1e6}
 
 
-def mnist_skewed(folder: Path, seed: int) -> Iterator[Row]:
-    return compare(digits(folder), seed, {"classes:3": {"partition": "classes:3"}})
-
-
-def mnist_private(folder: Path, seed: int) -> Iterator[Row]:
-    return compare({"data": folder / "mnist", "devices": 15}, seed, {"epsilon 3": {"epsilon": 3}})
-
-
-def xray(folder: Path, seed: int) -> Iterator[Row]:
-    """A fifth of the patients are held out, so that no child is on both sides."""
-    manifest = pl.read_csv(folder / "chest-xray/manifest.csv").filter(source="guangzhou")
+@contextmanager
+def chests(folder: Path, seed: int, sources: tuple[str, ...] = ("guangzhou",)) -> Iterator[Options]:
+    """A fifth of the patients are held out, so that nobody is on both sides."""
+    manifest = pl.read_csv(folder / "chest-xray/manifest.csv").filter(pl.col("source").is_in(sources))
     patients = np.random.default_rng(seed).permutation(sorted(set(manifest["patient"])))
     held = set(patients[: len(patients) // 5])
     with (
@@ -149,26 +143,35 @@ def xray(folder: Path, seed: int) -> Iterator[Row]:
     ):
         for file, patient in manifest.select("file", "patient").iter_rows():
             images.extract(file, Path(temp, "test" if patient in held else "train"))
-        yield from against_pooled(
-            "3 devices", {"data": Path(temp, "train"), "test": Path(temp, "test")}, seed
-        )
+        yield {"data": Path(temp, "train"), "test": Path(temp, "test")}
+
+
+def xray(folder: Path, seed: int) -> Iterator[Row]:
+    with chests(folder, seed) as data:
+        yield from against_pooled("3 devices", data, seed)
+
+
+def flows(folder: Path) -> Options:
+    table = pl.read_csv(folder / "iotid20/IoT_2020_b_0.01_fs.csv.gz", infer_schema_length=None)
+    table = table.drop("Flow_ID", "Src_IP", "Src_Port", "Dst_IP", "Dst_Port", "Timestamp")
+    return {"data": table.unique(maintain_order=True), "label": "Label", "model": "cnn1d"} | FLEET
 
 
 def iotid20(folder: Path, seed: int) -> Iterator[Row]:
-    flows = pl.read_csv(folder / "iotid20/IoT_2020_b_0.01_fs.csv.gz", infer_schema_length=None)
-    flows = flows.drop("Flow_ID", "Src_IP", "Src_Port", "Dst_IP", "Dst_Port", "Timestamp")
-    base = {"data": flows.unique(maintain_order=True), "label": "Label", "model": "cnn1d"}
-    return against_pooled("no identifiers or repeats", base | FLEET, seed)
+    return against_pooled("no identifiers or repeats", flows(folder), seed)
 
 
-def nsl_kdd(folder: Path, seed: int) -> Iterator[Row]:
+def connections(folder: Path) -> Options:
     files = {
         "data": folder / "nsl-kdd/KDDTrain+_20Percent.txt.gz",
         "test": folder / "nsl-kdd/KDDTest+.txt.gz",
     }
-    base = files | {"label": "column42", "ignore": "column43", "model": "cnn1d"} | FLEET
-    yield from against_pooled("attack or normal", base | {"negative": "normal"}, seed)
-    yield from against_pooled("all labels", base, seed)
+    return files | {"label": "column42", "ignore": "column43", "model": "cnn1d"} | FLEET
+
+
+def nsl_kdd(folder: Path, seed: int) -> Iterator[Row]:
+    yield from against_pooled("attack or normal", connections(folder) | {"negative": "normal"}, seed)
+    yield from against_pooled("all labels", connections(folder), seed)
 
 
 def private(folder: Path, seed: int) -> Iterator[Row]:
@@ -217,7 +220,7 @@ def liars(_: Path, seed: int) -> Iterator[Row]:
 
 
 TABLES = (ai4i, heart, fleets, tables, iotid20, nsl_kdd, private, methods, stragglers, liars)
-IMAGES = (mnist, mnist_skewed, mnist_private, xray)
+IMAGES = (mnist, xray)
 
 
 def report(experiment: Experiment, folder: Path, seeds: int) -> None:
