@@ -1,5 +1,6 @@
 """Functions, replicas and crowds, on loopback. Linux only; needs PostgreSQL, SeaweedFS and haproxy.
 
+python benchmarks/scale.py fresh          a masked job with a new process for every request
 python benchmarks/scale.py cold           an edge function's cold start
 python benchmarks/scale.py billed         billed seconds for hourly rounds of 100 devices
 python benchmarks/scale.py replicas       three replicas, one killed every few seconds
@@ -30,7 +31,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import services
 from deploy import scenarios
 from deploy.field import Field
-from deploy.scaled import Functions, Replicas
+from deploy.scaled import Functions, Replicas, fresh_against_always_on
 from programs import free_port, wait_for_port
 
 from tierfed.deploy.jobs.operating import Jobs
@@ -92,6 +93,12 @@ def _cold_starts(site, count=5):
     return {
         start.__name__: sorted(round(start(), 2) for _ in range(count)) for start in (on_lambda, on_google)
     }
+
+
+def fresh(folder):
+    print(
+        "the same model, bit for bit, from", fresh_against_always_on(folder, separate_edge=True), "processes"
+    )
 
 
 def cold(folder):
@@ -218,7 +225,7 @@ def crowd(folder, count=2000, rounds=2, parameters=10**4):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or sys.argv[1] not in ("cold", "billed", "replicas", "crowd"):
+    if len(sys.argv) < 2 or sys.argv[1] not in ("fresh", "cold", "billed", "replicas", "crowd"):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
         globals()[sys.argv[1]](Path(scratch), *sys.argv[2:])

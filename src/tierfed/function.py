@@ -41,9 +41,10 @@ def _run() -> None:
         raise InputError(f"PORT is {port[:20]!r}, which is not a port's number.")
     with needed("functions"):
         from functions_framework import create_app
-        from gunicorn.app.base import BaseApplication
+        from gunicorn.app.base import BaseApplication  # type: ignore[import-untyped]
 
-    app, host = create_app("serve", __file__, "http"), os.environ.get("HOST", "0.0.0.0")
+    app = create_app("serve", __file__, "http")  # type: ignore[no-untyped-call]
+    host = os.environ.get("HOST", "0.0.0.0")
 
     def start(_worker: object) -> None:
         try:

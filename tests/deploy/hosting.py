@@ -1,13 +1,15 @@
 """A function platform on loopback: `python hosting.py KIND PORT FOLDER WORKERS fresh|warm`.
 
 It ends TLS with an ordinary certificate, and each worker takes one request at a time. KIND `google` is the real
-functions-framework. `aws` turns requests into Lambda events, of both formats in turn, under Lambda's limit of
-size. A `fresh` worker is forked from a parent that has only imported modules, and exits after one request.
+functions-framework. `aws` turns requests into Lambda events, of either format, under Lambda's limit of size.
+`either` draws one of the two for each request. A `fresh` worker is forked from a parent that has only imported
+modules, and exits after one request.
 """
 
 import base64
 import json
 import os
+import secrets
 import sys
 import time
 from pathlib import Path
@@ -47,7 +49,7 @@ def event_of(request, *, newer):
 
 @Request.application
 def aws(request):
-    event = json.dumps(event_of(request, newer=os.urandom(1)[0] % 2))
+    event = json.dumps(event_of(request, newer=secrets.randbelow(2)))
     answer = function.handler(json.loads(event), None)
     if max(len(event), len(json.dumps(answer))) > PAYLOAD:
         return Response(status=413)
@@ -55,7 +57,7 @@ def aws(request):
 
 
 def main(kind, port, folder, workers, life):
-    app = aws if kind == "aws" else create_app("serve", function.__file__, "http")
+    apps = [aws] * (kind != "google") + [create_app("serve", function.__file__, "http")] * (kind != "aws")
     if life == "fresh":  # What each instance would import and compile by itself.
         import aiohttp  # noqa: F401
 
@@ -67,12 +69,17 @@ def main(kind, port, folder, workers, life):
             model.model_rebuild()
 
     def timed(environ, start_response):
-        start, reply = time.time(), app(environ, start_response)
+        start, reply = time.time(), secrets.choice(apps)(environ, start_response)
         with Path(folder, f"{port}.requests").open("a") as log:
             log.write(json.dumps([os.getpid(), start, time.time() - start, environ["PATH_INFO"]]) + "\n")
         return reply
 
-    options = {"certfile": f"{folder}/web.pem", "workers": int(workers), "threads": 1}
+    options = {
+        "certfile": f"{folder}/web.pem",
+        "workers": int(workers),
+        "threads": 1,
+        "control_socket_disable": True,
+    }
     if life == "fresh":
         options["post_request"] = lambda worker, request, environ, response: os._exit(0)
     GunicornApplication(timed, "127.0.0.1", port, False, **options).run()

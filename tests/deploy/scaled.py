@@ -21,17 +21,26 @@ import services
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from deploy.crew import Crew
 from deploy.field import COMMAND
 from deploy.rig import Rig, _free_port, until
 from programs import program, wait_for_port
+from reference import flat, fleet, mlp
 
+import tierfed
+from tierfed.core.data_options import ReadOptions
+from tierfed.core.policy import Policy
+from tierfed.deploy.device.agent import Agent
+from tierfed.deploy.device.holdings import OwnData
 from tierfed.deploy.jobs.operating import Jobs
 from tierfed.deploy.members.enrolment import enrol
 from tierfed.deploy.members.founding import init
+from tierfed.deploy.members.membership import Membership
 from tierfed.deploy.members.operator import Operator
 from tierfed.deploy.net import dialling
 from tierfed.deploy.storage.urls import Stores
 from tierfed.deploy.trust.secret import pack
+from tierfed.learn.sources import as_source
 from tierfed.protocol.credentials import Role
 
 
@@ -124,6 +133,45 @@ class Functions(contextlib.ExitStack):
 
     def logs(self):
         return "".join((self.base / f"{port}.log").read_text() for port in self.ports)
+
+
+def trained(site, data, edges, **options):
+    agents = []
+    for pair, edge in zip(data, edges, strict=True):
+        member = Membership(site.base / f"device{len(agents)}", site.operator.invite()[0], edge=edge)
+        holdings = OwnData(as_source(pair), ReadOptions())
+        agents.append(Agent(site.enter_context(member), holdings, Policy(allow="plain"), lambda _: None))
+        member.join()
+    federation = tierfed.Federation(site.folder)
+    federation.submit(data[0], **options)
+    threads = [threading.Thread(target=agent.run, kwargs={"jobs": 1}, daemon=True) for agent in agents]
+    for agent, thread in zip(agents, threads, strict=True):
+        site.callback(agent.stop)
+        thread.start()
+    for thread in threads:
+        thread.join(600)
+        assert not thread.is_alive(), (federation.status()["jobs"], site.logs())
+    assert "Traceback" not in site.logs(), site.logs()
+    return federation.fetch(model=options["model"])
+
+
+def fresh_against_always_on(folder, *, separate_edge):
+    """One masked job on a server, and on functions that exit after each request. Returns how many those took."""
+    data = fleet((40, 7, 23))
+    options = {"model": mlp(), "rounds": 2, "batch_size": 8, "lr": 0.1, "devices": 3, "quorum": 1}
+    with Crew(folder / "server") as crew:
+        for pair in data:
+            crew.join(pair)
+        expected = crew.train(data[0], **options)
+    with Functions(folder / "functions", "either", "fresh", workers=3) as site:
+        if separate_edge:
+            site.edge("north", "either")
+        found = trained(site, data, ["north"] * 3, **options)
+        processes = [pid for pid, *_ in site.requests()]
+    assert len(set(processes)) == len(processes)
+    assert found.summary["aggregation"] == "masked" and [r["devices"] for r in found.history] == [3, 3]
+    assert (flat(found.model) == flat(expected.model)).all()
+    return len(processes)
 
 
 class Replicas(Rig):

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import threading
 import time
 
 import pytest
@@ -17,65 +16,23 @@ import psutil
 import services
 import torch
 from deploy import scenarios
-from deploy.crew import Crew
 from deploy.probes import eventually
-from deploy.scaled import Functions, Replicas
+from deploy.scaled import Functions, Replicas, fresh_against_always_on, trained
 from programs import free_port, wait_for_port
-from reference import assert_same, flat, fleet, mlp
+from reference import assert_same, fleet
 
 import tierfed
-from tierfed.core.data_options import ReadOptions
-from tierfed.core.policy import Policy
-from tierfed.deploy.device.agent import Agent
-from tierfed.deploy.device.holdings import OwnData
 from tierfed.deploy.functions.instance import Reply
 from tierfed.deploy.functions.platforms import answer_event
-from tierfed.deploy.members.membership import Membership
 from tierfed.deploy.net import errors, proofs
 from tierfed.deploy.net.client import Client
 from tierfed.deploy.trust.keyring import Keyring
-from tierfed.learn.sources import as_source
 from tierfed.privacy.wire import Refused
 from tierfed.protocol.credentials import CLOUD
 
-DATA, LOCAL = fleet((40, 7, 23)), {"rounds": 2, "batch_size": 8, "lr": 0.1, "devices": 3, "quorum": 1}
-
-
-def trained(site, data, edges, **options):
-    agents = []
-    for pair, edge in zip(data, edges, strict=True):
-        member = Membership(site.base / f"device{len(agents)}", site.operator.invite()[0], edge=edge)
-        holdings = OwnData(as_source(pair), ReadOptions())
-        agents.append(Agent(site.enter_context(member), holdings, Policy(allow="plain"), lambda _: None))
-        member.join()
-    federation = tierfed.Federation(site.folder)
-    federation.submit(data[0], **options)
-    threads = [threading.Thread(target=agent.run, kwargs={"jobs": 1}, daemon=True) for agent in agents]
-    for agent, thread in zip(agents, threads, strict=True):
-        site.callback(agent.stop)
-        thread.start()
-    for thread in threads:
-        thread.join(600)
-        assert not thread.is_alive(), (federation.status()["jobs"], site.logs())
-    assert "Traceback" not in site.logs(), site.logs()
-    return federation.fetch(model=options["model"])
-
 
 def test_a_fresh_process_for_every_request_gives_the_always_on_model(tmp_path):
-    with Crew(tmp_path / "server") as crew:
-        for pair in DATA:
-            crew.join(pair)
-        expected = crew.train(DATA[0], model=mlp(), **LOCAL)
-    with Functions(tmp_path / "functions", "aws", "fresh") as site:
-        site.edge("north", "google")
-        found = trained(site, DATA, ["north"] * 3, model=mlp(), **LOCAL)
-        processes = [pid for pid, *_ in site.requests()]
-    assert len(set(processes)) == len(processes) > 60
-    assert (found.summary["aggregation"], [record["devices"] for record in found.history]) == (
-        "masked",
-        [3, 3],
-    )
-    assert (flat(found.model) == flat(expected.model)).all()
+    assert fresh_against_always_on(tmp_path, separate_edge=False) > 50
 
 
 @pytest.fixture(scope="module")

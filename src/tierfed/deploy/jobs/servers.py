@@ -34,7 +34,7 @@ def cloud_server(
     """As `serving.cloud_server`, with `extensions` besides the usual ones."""
     from tierfed.deploy.members import serving
 
-    own = {
+    own: dict[str, Any] = {
         "extensions": [*cloud_extensions(), *extensions],
         "edge_extensions": edge_extensions(in_cloud=True),
     }

@@ -20,6 +20,7 @@ from tierfed.deploy.net.store import Store, insert_once
 from tierfed.deploy.storage.blobs import Blobs, Item
 from tierfed.privacy.fixed_point import MAX_WEIGHT
 from tierfed.privacy.wire import digest, require
+from tierfed.protocol.field.briefing import Briefing
 from tierfed.protocol.field.course import ENDED, Arrays, Conductor, Course
 from tierfed.protocol.field.messages import OFFER, Ask, Brief, Offer, Result, Seat, SignedOffer, Task
 from tierfed.protocol.field.sums import paillier_terms
@@ -137,15 +138,16 @@ class StoredJob:
         self._store, self.id, self.blobs = store, id, cloud.vault.blobs(id)
         self.number, self.version, self.submitted = rows[0].number, rows[0].version, rows[0].submitted
         self.course: Course = COURSE.validate_json(rows[0].course)
-        known = (
-            earlier.conductor.briefing if earlier and earlier._brief == (id, self.course.brief_blob) else None
-        )
+        known = earlier._briefed.get((id, self.course.brief_blob)) if earlier else None
         self.offer = (
             known.offer if known else Offer.parse(SignedOffer.parse(bytes(self.blobs.read(OFFER))).offer)
         )
         brief = known.brief if known else Brief.parse(bytes(self.blobs.read(self.course.brief_blob)))
         self.conductor = Conductor(self.offer, self.course, brief)
         self.conductor.briefing = known or self.conductor.briefing
+        self._briefed: dict[tuple[str, str], Briefing] = {
+            (id, self.course.brief_blob): self.conductor.briefing
+        }
         self.next_round = 0.0
         if self.conductor.briefing.offered.interval:
             self.next_round = json.loads(store.fact(_NEXT_ROUND) or "{}").get(id, 0.0)
@@ -153,11 +155,6 @@ class StoredJob:
         self.read_results(again=False)
         self._arrays: Arrays | None = None
         self._records: list[dict[str, Any]] = []
-
-    @property
-    def _brief(self) -> tuple[str, str] | None:
-        """The blob that the briefing is made from, once that can no longer change."""
-        return (self.id, self.course.brief_blob) if self.conductor.briefing.brief.counts else None
 
     def current(self) -> bool:
         return bool(self._store.read(_VERSION, {"job": self.id})[0].version == self.version)
@@ -320,6 +317,7 @@ class StoredJob:
                     _ADD_RECORD, {"job": self.id, "round": record["round"], "record": json.dumps(record)}
                 )
         self.version, self._records = self.version + 1, []
+        self._briefed = {(self.id, course.brief_blob): self.conductor.briefing}
         self.tidy(items)
 
     def tidy(self, items: list[Item]) -> None:

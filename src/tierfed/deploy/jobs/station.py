@@ -8,20 +8,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-import numpy as np
-
+from tierfed.deploy.jobs.orders import checked, model_size, order_for
 from tierfed.deploy.jobs.summing import end_turn
 from tierfed.deploy.jobs.uplink import Outline, Uplink
-from tierfed.deploy.jobs.waking import JITTER, Bell, Errands, Overtaken, attempt, compute, settle, sole
+from tierfed.deploy.jobs.waking import JITTER, Bell, Errands, Overtaken, compute, settle, sole
 from tierfed.deploy.jobs.workbench import Post, Workbench
 from tierfed.deploy.members.edge import Edge
 from tierfed.deploy.net.errors import NotFound, Unavailable
 from tierfed.deploy.storage.blobs import ABANDONED
-from tierfed.privacy.wire import Buffer, Refused, require
-from tierfed.protocol.field import cuts, patience
-from tierfed.protocol.field.edge_step import EdgeStep, Event, Group, Silence, first_record
+from tierfed.privacy.wire import Buffer, Refused
+from tierfed.protocol.field import patience
+from tierfed.protocol.field.edge_step import EdgeStep, Group, Silence, first_record
 from tierfed.protocol.field.messages import (
     INLINE,
     LEFT,
@@ -33,7 +31,6 @@ from tierfed.protocol.field.messages import (
     SignedOffer,
     Standing,
     Work,
-    upload_name,
 )
 from tierfed.protocol.field.patience import SILENCE
 
@@ -147,6 +144,8 @@ class Station:
 
     def _outline(self) -> Outline:
         post, step = self.post, self.bench.step
+        if step:
+            self.bench.catch_up_all()
         waiting = [device for group in step.groups for device in group.awaited] if step else []
         result = post.record.result if post.record and post.position[0] else None
         return Outline(post.position, post.job, waiting, result)
@@ -199,7 +198,8 @@ class Station:
                 with contextlib.suppress(Overtaken), self._working(self.bench):
                     await self.look()
                     await self._move(self.bench)
-            except Exception:  # It has been noted, and the next request tries again.
+            except Exception as error:  # The next request tries again.
+                self.uplink.trouble.note(error)
                 return
 
     async def _move(self, bench: Workbench) -> None:
@@ -296,11 +296,18 @@ class Station:
         bench, step, group = found
         try:
             with self._working(bench):
-                if (checked := await self._checked(bench, step, group, device, reply, data)) is None:
+                checking = partial(checked, step, bench.fed(group), self._edge.vault, device, reply, data)
+                size = reply.blob_size
+                if (line := await compute(self._store, checking, size) if size else checking()) is None:
                     return "resend"
-                event, message, upload = checked
                 while step.wants(group, device, reply):
-                    if bench.append(group, event._replace(at=time.time()), message, **upload):
+                    if bench.append(
+                        group,
+                        line.event._replace(at=time.time()),
+                        line.message,
+                        blob=line.blob,
+                        upload=line.upload,
+                    ):
                         if not group.awaited:
                             self._review(bench, step, group, lambda _: 0)
                         if group.ended:
@@ -311,68 +318,16 @@ class Station:
             return "again"
         return "late"
 
-    async def _checked(
-        self, bench: Workbench, step: EdgeStep, group: Group, device: int, reply: Reply, data: bytes
-    ) -> tuple[Event, bytes, dict[str, Any]] | None:
-        """What to store of a reply, unless its blob is not all here. A refusal changes nothing."""
-        up, down = reply.aside
-        if reply.withdrawn:
-            return Event(reply.withdrawn, 0, device, up, down), b"", {}
-        found, size = bench.fed(group).sum, reply.blob_size
-        uploading = reply.stage == found.upload_stage
-        require(
-            max(len(data), size or 0) <= found.largest and (uploading or size is None),
-            "The message is too long.",
-        )
-        down += found.request_size(device) + (_model_size(step) if uploading else 0)
-        event = Event("answer", 0, device, up + (size or len(data)), down)
-        if size is None:
-            return event, found.check(device, data), {"upload": data} if uploading else {}
-        blobs, name = self._edge.vault.blobs(step.ask.job), upload_name(reply.step, reply.turn, device)
-
-        def sealed() -> tuple[Event, bytes, dict[str, Any]] | None:
-            try:  # Under a name of its own, so that nothing can change it once it is checked.
-                upload = blobs.read(own := blobs.seal(name, size, to=f"{name}-{attempt()}"))
-            except NotFound:
-                return None
-            try:
-                return event, found.check(device, upload), {"blob": own}
-            except Refused:
-                blobs.remove(own)
-                raise
-
-        return await compute(self._store, sealed, size)
-
     async def work_for(self, device: int) -> tuple[Work, list[Buffer]] | None:
         if not (found := self._waiting_on(device)):
             return None
         bench, step, group = found
         try:
             with self._working(bench):
-                request, stage, seat = bench.fed(group).sum.request(device), group.stage, step.seats[device]
-                model = step.record.model if stage == group.sum.upload_stage else None
-                work = Work(
-                    ask=cuts.narrowed(step.offer, step.ask, seat),
-                    turn=step.record.turn,
-                    stage=stage,
-                    seat=seat,
-                    model=model,
-                    request_size=len(request),
-                    credentials=tuple(step.credentials(group.invited).values())
-                    if group.sum.needs_peers
-                    else (),
-                )
-                inline = model and 0 < _model_size(step) <= INLINE
-                return work, [
-                    request,
-                    await self.uplink.short(step.ask.job, model) if model and inline else b"",
-                ]
+                work, request = order_for(step, bench.fed(group), device)
+                if work.model and 0 < model_size(step) <= INLINE:
+                    return work, [request, await self.uplink.short(step.ask.job, work.model)]
+                return work, [request]
         except Overtaken:
             await self.look()
             return None
-
-
-def _model_size(step: EdgeStep) -> int:
-    """A split job's devices fetch their own layers, and count those themselves."""
-    offer = step.offer
-    return offer.size * np.dtype(offer.dtype).itemsize if step.record.model and not offer.split else 0

@@ -196,12 +196,12 @@ class Uplink:
             async with sole(self._store, "fetch") as mine:
                 if not mine:
                     raise Unavailable("The edge is fetching that from the cloud.")
-                offset = await off(partial(blobs.received, name)) or await off(
-                    partial(blobs.append, name, 0, [piece])
-                )
+                held = await compute(self._store, partial(blobs.received, name))
+                offset = held or await compute(self._store, partial(blobs.append, name, 0, [piece]))
                 while True:
                     piece = await self._piece(job, name, offset)
-                    end, offset = offset + len(piece), await off(partial(blobs.append, name, offset, [piece]))
+                    end = offset + len(piece)
+                    offset = await compute(self._store, partial(blobs.append, name, offset, [piece]))
                     if len(piece) < PIECE and offset == end:  # Else the earlier pieces were tidied away.
                         await asyncio.to_thread(blobs.seal, name, end)
                         return

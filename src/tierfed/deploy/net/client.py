@@ -15,10 +15,14 @@ from tierfed.deploy.trust.keyring import Keyring
 
 
 class _Connection(HTTPSConnection):
+    def __init__(self, *where: Any, longest: float, **options: Any) -> None:
+        super().__init__(*where, **options)
+        self.longest = longest
+
     def connect(self) -> None:
         # urllib3 would also send the body under its connect timeout, which is too short for a slow link.
         wanted = self.timeout
-        self.timeout = min(wanted, CONNECT_TIMEOUT) if isinstance(wanted, int | float) else CONNECT_TIMEOUT
+        self.timeout = min(wanted, self.longest) if isinstance(wanted, int | float) else self.longest
         try:
             super().connect()
         finally:
@@ -41,6 +45,7 @@ class Client(Dialler):
             self._url.port,
             maxsize=72,  # A split turn has many batches in flight.
             retries=False,
+            longest=self._timeout(CONNECT_TIMEOUT),
             ssl_context=self._tls,
             server_hostname=self._server_name,
         )

@@ -78,7 +78,7 @@ class RemoteLink(Dialler):
                 server_hostname=self._server_name,
                 timeout=aiohttp.ClientTimeout(
                     total=timeout + (len(body) + PIECE) / 2**14,
-                    sock_connect=CONNECT_TIMEOUT,
+                    sock_connect=self._timeout(CONNECT_TIMEOUT),
                     sock_read=timeout,
                 ),
             ) as reply:

@@ -19,6 +19,7 @@ BlobName = Annotated[str, Field(pattern=r"^[0-9a-z][0-9a-z-]{0,79}$")]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Seconds = Annotated[float, Field(ge=0)]
 Rest = Annotated[float, Field(ge=0, le=3600)]  # Seconds for which someone will not be heard.
+_Bytes = Annotated[int, Field(ge=0, lt=2**40)]  # Small enough that an edge's total stays a `Count`.
 Reason = Annotated[str, Field(max_length=1000)]
 
 # Accepted means on disk. After `again` the reply must be repeated, and after `resend` so must its blob.
@@ -249,7 +250,7 @@ class Reply(Message):
     stage: Count
     blob_size: Count | None = None
     withdrawn: Literal["broken", "unable"] | None = None
-    aside: tuple[Count, Count] = (0, 0)  # Bytes of activations up and down since its last reply.
+    aside: tuple[_Bytes, _Bytes] = (0, 0)  # Bytes of activations up and down since its last reply.
 
 
 def upload_name(step: int, turn: int, device: int) -> str:
