@@ -6,19 +6,19 @@ import time
 from typing import NamedTuple
 
 import numpy as np
-from safetensors import numpy as safetensors
 
 from tierfed.core.arrays import Array, Floats
 from tierfed.core.job import Job
 from tierfed.core.pipeline import EdgeHalf, pack, packed_size
 from tierfed.deploy.split import wire
 from tierfed.deploy.split.engines import Engine
+from tierfed.deploy.split.parcel import Parcel
 from tierfed.deploy.split.wire import Answer, Batch, Opening
 from tierfed.learn.plans.errors import PlanError, PlanLost
 from tierfed.learn.plans.stage import PlanStage, optimizer_copies
 from tierfed.privacy.wire import Buffer, Refused, require
 from tierfed.protocol.field.briefing import offered_job
-from tierfed.protocol.field.messages import Count, Message, Offer, Seat
+from tierfed.protocol.field.messages import Offer, Seat
 from tierfed.protocol.field.splitting import Division
 
 Outcome = tuple[Answer, Buffer]
@@ -31,14 +31,6 @@ async def awaited(coming: asyncio.Future[Outcome] | None, hold: float) -> Outcom
         return RESEND
     await asyncio.wait([coming], timeout=hold)
     return coming.result() if coming.done() else (Answer(state="wait"), b"")
-
-
-class Parcel(Message):
-    """A lease on its way to another edge. Its arrays follow."""
-
-    opening: Opening
-    done: Count
-    answers: dict[Count, Answer]  # Those that the device may not have heard.
 
 
 class Terms(NamedTuple):
@@ -184,7 +176,7 @@ class Lease:
         async with self._lock:
             return await self.engine.run(self._stage.weights)
 
-    async def packed(self) -> bytes:
+    async def packed(self) -> list[Buffer]:
         """Stop after the batch in hand. The device sends those that were waiting to the next edge."""
         async with self._lock:
             require(not self.closed, "The turn has ended.")
@@ -196,7 +188,7 @@ class Lease:
                 opening=self.terms.opening, done=self.done, answers={n: a for n, (a, _) in answers.items()}
             )
             self.close(RESEND)
-        return await asyncio.to_thread(lambda: parcel.framed(safetensors.save(arrays)))
+        return parcel.parts(arrays)
 
     async def unpack(self, parcel: Parcel, arrays: dict[str, Array]) -> None:
         self.done = parcel.done

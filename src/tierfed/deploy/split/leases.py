@@ -3,18 +3,20 @@
 import asyncio
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from safetensors import numpy as safetensors
 
 from tierfed.core.arrays import Floats
+from tierfed.deploy.jobs.blobs import pieces_of
 from tierfed.deploy.members.edge import Edge
 from tierfed.deploy.net.errors import Busy, NotFound, Rejected, Unavailable
-from tierfed.deploy.net.routes import Caller
+from tierfed.deploy.net.routes import PIECE, Caller
 from tierfed.deploy.split import bearings
-from tierfed.deploy.split.engines import Engines
+from tierfed.deploy.split.engines import Engine, Engines
 from tierfed.deploy.split.halves import WEIGHT
-from tierfed.deploy.split.lease import Lease, Outcome, Parcel, Terms, awaited
+from tierfed.deploy.split.lease import Lease, Outcome, Terms, awaited
+from tierfed.deploy.split.parcel import Parcel
 from tierfed.deploy.split.wire import Answer, Batch, Ending, Opening, Turn
 from tierfed.learn.plans.errors import PlanLost
 from tierfed.privacy.wire import Buffer, Refused, require
@@ -22,7 +24,6 @@ from tierfed.protocol.field.splitting import taken
 from tierfed.protocol.tiers import usable
 
 MOST_LEASES = 256
-PARCEL_PIECE = 2**25
 _LAPSE = 900.0  # Seconds for which a silent device's lease is kept.
 _IDLE = 60.0  # The same once another device needs the room, and for a process with no lease.
 _CHECK = 2.0  # Seconds between looks at whether a lease's step is still on.
@@ -34,7 +35,7 @@ class _Departure:
 
     name: tuple[int, int, int]
     to: int
-    parcel: "asyncio.Task[bytes] | None"
+    parcel: "asyncio.Task[list[Buffer]] | None"
     at: float
 
 
@@ -69,20 +70,20 @@ class Leases:
             await lease.begin(taken(weights, terms.division.back.spans))
             return lease
 
-    async def _granted(self, device: int, terms: Terms) -> Lease:
-        back, job, most = terms.division.back, terms.offer.id, self.engines.limits.memory
+    async def _engine(self, terms: Terms) -> Engine:
+        back, alone = terms.division.back, terms.job.method in ("split", "vertical")
         assert back
-        if terms.memory > most:
+        self._sweep_later()
+        bundle = partial(bearings.signed_bundle, self._edge, terms.offer.id, back)
+        return await self.engines.least_busy(back.digest, bundle, alone=alone)
+
+    async def _granted(self, device: int, terms: Terms) -> Lease:
+        if terms.memory > (most := self.engines.limits.memory):
             raise Rejected(
                 f"This turn needs {terms.memory / 1e6:,.0f} MB at the edge, which has {most / 1e6:,.0f} for all "
                 "its devices. Lower batch_size or in_flight, or give the edge more memory."
             )
-        self._sweep_later()
-        engine = await self.engines.least_busy(
-            back.digest,
-            lambda: bearings.signed_bundle(self._edge, job, back),
-            alone=terms.job.method in ("split", "vertical"),
-        )
+        engine = await self._engine(terms)
         if old := self._held.pop(device, None):
             old.close()
         for idle in (_LAPSE, _IDLE):
@@ -135,26 +136,29 @@ class Leases:
         if (holder := turn.holder) is None or holder == self._edge.id:
             return None
         await bearings.seat(self._edge, job, device.id, turn.step)  # If this must wait, the lease stays put.
-        path, pieces = f"/v1/split/{job}/parcels/{'/'.join(map(str, turn.name))}", list[bytes]()
-        try:
+        path, offset = f"/v1/split/{job}/parcels/{'/'.join(map(str, turn.name))}", 0
+
+        async def piece() -> bytes:
+            nonlocal offset
             link = await self._edge.peer(holder)
-            while not pieces or len(pieces[-1]) == PARCEL_PIECE:
-                require(
-                    (offset := len(pieces) * PARCEL_PIECE) < self.engines.limits.memory, "It is too long."
-                )
-                pieces.append(
-                    await link.request("POST", f"{path}?offset={offset}", None, 120, on_behalf=device)
-                )
-            parcel, data = Parcel.unframed(b"".join(pieces))
-            arrays = await asyncio.to_thread(safetensors.load, data)
+            found = await link.request("POST", f"{path}?offset={offset}", None, 120, on_behalf=device)
+            offset += len(found)
+            return found
+
+        try:
+            parcel, first = Parcel.unframed(await piece())
+            terms = await bearings.terms(self._edge, job, device.id, parcel.opening)
+            # Starting a process takes about as long as the rest of the lease does to come.
+            arrays, _ = await asyncio.gather(
+                parcel.arrays(first, piece, self.engines.limits.memory), self._engine(terms)
+            )
         except (Refused, Unavailable):
             return None
-        terms = await bearings.terms(self._edge, job, device.id, parcel.opening)
         lease = await self._granted(device.id, terms)
         await lease.unpack(parcel, arrays)
         return lease
 
-    async def hand_over(self, job: str, device: Caller, turn: Turn, offset: int) -> memoryview:
+    async def hand_over(self, job: str, device: Caller, turn: Turn, offset: int) -> bytes:
         """A piece of a lease, for the edge that its device is now at."""
         assert device.via is not None
         if not offset and (lease := self._current(job, device.id, turn)):
@@ -164,8 +168,11 @@ class Leases:
         left = self._left.get(device.id)
         if not (left and left.parcel and (left.name, left.to) == (turn.name, device.via)):
             raise NotFound("This edge has no such lease.")
-        piece = memoryview(await asyncio.shield(left.parcel))[offset : offset + PARCEL_PIECE]
-        left.parcel, left.at = left.parcel if len(piece) == PARCEL_PIECE else None, time.monotonic()
+        piece = next(pieces_of(parts := await asyncio.shield(left.parcel), offset), b"")
+        left.parcel, left.at = (
+            left.parcel if offset + PIECE < sum(map(len, parts)) else None,
+            time.monotonic(),
+        )
         return piece
 
     async def end(self, job: str, device: Caller, ending: Ending) -> Answer:
