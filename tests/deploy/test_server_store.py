@@ -320,6 +320,31 @@ def test_a_long_upload_that_three_instances_seal_at_once_is_whole(place, monkeyp
     assert bytes(blobs.read("up")) == data == b"".join(blobs.piece("up", n * PIECE) for n in range(3))
 
 
+def test_a_repeated_piece_that_was_held_up_changes_no_sealed_blob_and_leaves_no_hole(place):
+    blobs, reached, go = place.vault().blobs("job"), threading.Event(), threading.Event()
+
+    def held():
+        reached.set()
+        go.wait(0.5)  # A store with locks keeps the others out until this gives up.
+        yield b"cd"
+
+    def seal():
+        with contextlib.suppress(NotFound):
+            return bytes(blobs.read(blobs.seal("up", 4, to="whole")))
+
+    for meanwhile in (partial(blobs.append, "up", 0, [b"a"]), seal):
+        blobs.append("up", 0, [b"ab"])
+        with ThreadPoolExecutor(1) as pool:
+            late = pool.submit(blobs.append, "up", 2, held())
+            reached.wait()
+            sealed = meanwhile()
+            go.set()
+            late.result()
+        assert sealed in (None, 1, b"abcd") and seal() in (None, b"abcd")
+        reached.clear()
+        go.clear()
+
+
 def test_of_racing_writers_the_first_wins_for_all(place):
     blobs = place.vault().blobs("job")
     seen = together(4, lambda n: blobs.read(blobs.write("key", bytes([n]) * 1000, replace=False)))

@@ -227,5 +227,6 @@ def test_an_answer_that_a_frozen_instance_gets_late_undoes_no_revocation(two):
     other.note(now - 1, Directory(revoked={7}))
     frozen.note(now - 100, Directory())
     frozen.note(now - 100, None, "It timed out.")
+    frozen.note(now + 2, Directory())  # Asked for first, by a clock that is ahead.
     for tidings in (frozen, Tidings(two[1])):
         assert (tidings.known.directory.revoked, tidings.known.failure) == ({7}, "")

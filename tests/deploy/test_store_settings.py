@@ -86,6 +86,17 @@ def test_wrong_urls_are_named_and_their_secrets_are_not(tmp_path, caplog, monkey
     assert not any(secret in caplog.text + repr(good) for secret in SECRETS)
 
 
+def test_a_database_on_another_machine_must_prove_its_name_unless_the_url_says_otherwise(monkeypatch):
+    monkeypatch.delenv("PGSSLMODE", raising=False)
+    # With hostaddr, the name is not looked up.
+    url = services.postgres().url.replace("127.0.0.1", "db.invalid") + "?hostaddr=127.0.0.1"
+    space = Space(bytes(32), 1)
+    assert "sslrootcert=FILE" in refusal(Stores(url).store, space, [])
+    Stores(url + "&sslmode=disable").store(space, []).close()
+    monkeypatch.setenv("PGSSLMODE", "prefer")
+    Stores(url).store(space, []).close()
+
+
 @pytest.mark.parametrize("extra, package", [("postgres", "psycopg"), ("s3", "obstore")])
 def test_a_missing_extra_is_named(tmp_path, monkeypatch, extra, package):
     stores = services.shared()

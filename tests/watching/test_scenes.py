@@ -1,8 +1,10 @@
 """What a scene holds, and what it must not."""
 
+import asyncio
 import json
 import logging
 import math
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -10,11 +12,15 @@ from hypothesis import strategies as st
 from watching.viewer import HOSTILE
 
 from tierfed import InputError
+from tierfed.core.job import Job
 from tierfed.deploy.net.routes import Served
-from tierfed.deploy.watching import logs
+from tierfed.deploy.watching import logs, lookout
 from tierfed.deploy.watching.lookout import shareable
 from tierfed.deploy.watching.metrics import Tally
 from tierfed.protocol import scene
+from tierfed.protocol.field.course import Course
+from tierfed.protocol.field.messages import Status
+from tierfed.protocol.journal import Journal
 
 
 @given(st.integers(1, 5000), st.integers(1, 7))
@@ -40,6 +46,21 @@ def test_figures_leave_out_names_and_what_json_cannot_hold():
         "devices": 4,
         "metrics/r2": 0.5,
     }
+
+
+@pytest.mark.parametrize("rounds, shown", [([5, 3, 5], True), ([5, 1, 5], False), ([5, 5, 1], False)])
+def test_a_split_jobs_traffic_is_hidden_once_any_round_has_had_too_few(monkeypatch, rounds, shown):
+    *history, last = [{"round": n, "devices": count, "seconds": 1.0} for n, count in enumerate(rounds, 1)]
+    course = Course(record=last, journal=Journal(rounds=3), names={n: str(n) for n in range(5)})
+    briefing = SimpleNamespace(job=Job(method="splitfed", min_group=3))
+    job = SimpleNamespace(course=course, conductor=SimpleNamespace(briefing=briefing))
+    status = Status.model_construct(id="a", round=3, declined={}, isolated=[])
+
+    async def status_of(cloud, id, after):
+        return SimpleNamespace(history=history[after:])
+
+    monkeypatch.setattr(lookout, "status_of", status_of)
+    assert bool(asyncio.run(lookout.Lookout(None)._job(job, status))["traffic"]) == shown
 
 
 def test_the_scores_of_a_round_of_one_or_two_devices_are_not_shown():
@@ -80,9 +101,9 @@ def test_a_log_record_is_one_line_with_no_secret(format, log, capsys):
     logs.configure(format, "info")
     logs.configure(format, "info")
     name = f"{HOSTILE}\n2027-01-01 error forged\x1b[2J\u2028"
-    secrets = ["device1_" + "a2" * 50, "metrics1_AbC-d_e", "fl:hunter2"]
+    secrets = ["device1_" + "a2" * 50, "metrics1_AbC-d_e", "keys1_eyJ-_", "fl:hunter2"]
     log.info(
-        "%s %s %s postgresql://%s@db", name, *secrets, extra={"fields": {"who": name, "why": secrets[0]}}
+        "%s %s %s %s postgresql://%s@db", name, *secrets, extra={"fields": {"who": name, "why": secrets[0]}}
     )
     logging.getLogger("urllib3").info("a library's chatter")
     (line,) = capsys.readouterr().err.splitlines()

@@ -259,6 +259,7 @@ def test_replacing_the_operator_ends_its_links_cookies_and_tokens(tmp_path):
         until(lambda: time.sleep(0.2) or answers() == {403})
         assert site.sign_in(link)[0] == 403 and site.look(site.sign_in()[1])[0] == 200
         until(lambda: site.sign_in("#ticket=guess")[0] == 429)
+        assert site.sign_in()[0] == 200
 
 
 def test_any_replica_takes_any_step_and_is_unready_without_its_store(tmp_path):

@@ -11,6 +11,7 @@ The representative only carries bytes. Both sealed messages have one length, who
 verdict.
 """
 
+import hmac
 import os
 from dataclasses import dataclass, field
 from typing import Literal
@@ -23,13 +24,14 @@ from pydantic import ValidationError
 
 from tierfed.privacy.wire import Message, Refused, digest, require
 from tierfed.protocol.clusters import Address, Id, Position, Record
-from tierfed.protocol.credentials import Credential, Role, Signed
+from tierfed.protocol.credentials import Application, Credential, Role, Signed
 from tierfed.protocol.signing import EPOCH_SIZE, Replays
 
 SESSION = 600  # Seconds.
 MAX_MESSAGE = 2048
 _CLAIM_SIZE, _VERDICT_SIZE = 1024, 256
 _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+_ENROLMENT = b"tierfed enrolment"
 
 Outcome = Literal["admitted", "revoked", "expired"]
 _OUTCOMES: dict[bytes, Outcome] = {b"admitted": "admitted", b"revoked": "revoked", b"expired": "expired"}
@@ -114,6 +116,20 @@ def _unseal(sealed: bytes, key: X25519PrivateKey, transcript: bytes) -> bytes:
         return _SUITE.decrypt(sealed, key, transcript).rstrip(b"\0")[:-1]
     except (ValueError, InvalidTag):
         raise Refused("The sealed message was altered, or belongs to another join.") from None
+
+
+def enrolment_key(root: Ed25519PrivateKey) -> X25519PrivateKey:
+    seed = hmac.digest(root.private_bytes_raw(), _ENROLMENT, "sha256")
+    return X25519PrivateKey.from_private_bytes(seed)
+
+
+def seal_application(application: Application, key: bytes) -> bytes:
+    """Whoever ends TLS in front of the cloud could otherwise redeem the code with a key of its own."""
+    return _seal(application, 0, key, _ENROLMENT)
+
+
+def open_application(sealed: bytes, root: Ed25519PrivateKey) -> Application:
+    return Application.from_bytes(_unseal(sealed, enrolment_key(root), _ENROLMENT))
 
 
 class Joining:

@@ -70,6 +70,14 @@ def is_name(name: str) -> bool:
     return name.isprintable() and name == name.strip() and 0 < len(name.encode()) <= MAX_NAME
 
 
+def checked_name(name: str) -> str:
+    if not is_name(name):
+        raise InputError(
+            f"A name takes 1 to {MAX_NAME} bytes of printable text, with no space at either end."
+        )
+    return name
+
+
 @dataclass(frozen=True)
 class Credential(Signed, kind=64):
     """The root's word that a key belongs to a member. Anyone who has the root's public key can check it."""

@@ -53,9 +53,8 @@ class Audit:
             return
         with self._store.write(flush=flush, lock=None) as db:
             db.execute(_ADD, rows)
-            if _CHANCE.random() * (KEPT // 20) < len(
-                rows
-            ):  # By chance, as an instance may not live to count.
+            # By chance, as an instance may not live to count.
+            if _CHANCE.random() * (KEPT // 20) < len(rows):
                 self._trim()
         for row in () if self._quiet else rows:
             fields = {name: row[name] for name in _SHOWN}

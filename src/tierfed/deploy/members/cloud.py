@@ -18,6 +18,7 @@ from tierfed.deploy.net.store import FACTS, Store, upsert
 from tierfed.deploy.storage.blobs import Vault
 from tierfed.deploy.trust.keyring import Keyring
 from tierfed.privacy.wire import digest
+from tierfed.protocol.admission import enrolment_key, open_application
 from tierfed.protocol.clusters import (
     Cluster,
     Directory,
@@ -189,14 +190,30 @@ ROUTES: Extension[Cloud] = Extension("cloud", tables=[_SITES, _PLACES, _CLUSTERS
 _MEMBER = (Role.DEVICE, Role.EDGE, Role.OPERATOR)
 
 
-@ROUTES.route("POST", "/v1/members", anyone=True, limit=256)
-async def enrol(cloud: Cloud, call: Call) -> bytes:
-    """Redeem an invitation code for a credential and a certificate."""
+def _redeem(cloud: Cloud, call: Call, application: Application) -> bytes:
     try:
-        return cloud.registry.redeem(Application.from_bytes(call.body), time.time()).to_bytes()
+        return cloud.registry.redeem(application, time.time()).to_bytes()
     except BadCode as error:
         cloud.refused(call.address, str(error))
         raise
+
+
+@ROUTES.route("POST", "/v1/members", anyone=True, limit=256)
+async def enrol(cloud: Cloud, call: Call) -> bytes:
+    """Redeem an invitation code for a credential and a certificate."""
+    return _redeem(cloud, call, Application.from_bytes(call.body))
+
+
+@ROUTES.route("GET", "/v1/members/sealed", anyone=True, limit=0)
+async def sealing_key(cloud: Cloud, call: Call) -> bytes:
+    """The key to which a code is sealed where a platform ends TLS."""
+    return enrolment_key(cloud.root_key).public_key().public_bytes_raw()
+
+
+@ROUTES.route("POST", "/v1/members/sealed", anyone=True, limit=512)
+async def enrol_sealed(cloud: Cloud, call: Call) -> bytes:
+    """Redeem an invitation code that is sealed to that key."""
+    return _redeem(cloud, call, open_application(call.body, cloud.root_key))
 
 
 @ROUTES.route("POST", "/v1/members/renewal", *_MEMBER, limit=0, lapsed=True)

@@ -1,5 +1,6 @@
 """Turning a code into a keyring, and keeping its papers current."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from tierfed.deploy.net.client import Client
 from tierfed.deploy.trust.files import own_key
 from tierfed.deploy.trust.keyring import IDENTITY, KEY, Keyring
 from tierfed.privacy.wire import digest
+from tierfed.protocol.admission import seal_application
 from tierfed.protocol.clusters import https
 from tierfed.protocol.credentials import CLOUD, Application, Code, Papers, Role
 
@@ -55,11 +57,12 @@ def enrol(folder: Path, text: str | None, role: Role, patience: float = 30) -> K
         raise InputError(f"{folder} holds no {role}. Give a code from `tierfed invite`.")
     key = own_key(folder / KEY)  # Stored first: the cloud lets the same key redeem the code again.
     application = Application(code.secret, key.public_key().public_bytes_raw()).signed(key)
-    client = Client(https(code.address), CLOUD, code.root)
-    try:
-        reply = client.request("POST", "/v1/members", application.to_bytes(), patience=patience)
-    finally:
-        client.close()
+    with contextlib.closing(Client(https(code.address), CLOUD, code.root)) as client:
+        path, body = "/v1/members", application.to_bytes()
+        if client.address.startswith("web+"):
+            path += "/sealed"
+            body = seal_application(application, client.request("GET", path, patience=patience))
+        reply = client.request("POST", path, body, patience=patience)
     return Keyring.create(folder, code.root, client.address, Papers.from_bytes(reply), _fingerprint(code))
 
 

@@ -14,7 +14,7 @@ from tierfed.deploy.net.client import Client
 from tierfed.deploy.net.errors import Lapsed, Unavailable, Unreachable
 from tierfed.deploy.trust.keyring import IDENTITY, Keyring
 from tierfed.privacy.wire import Buffer
-from tierfed.protocol.credentials import CLOUD, MAX_NAME, Role, is_name
+from tierfed.protocol.credentials import CLOUD, Role, checked_name
 
 
 class Operator:
@@ -56,7 +56,7 @@ class Operator:
         self, *, edge: bool = False, name: str | None = None, count: int = 1, expires: float = 86400
     ) -> list[str]:
         """Single-use codes. Ids rise in their order. On the cloud's machine, the cloud need not be running."""
-        _check_name(name)
+        name = None if name is None else checked_name(name)
         wish = Invitation(role="edge" if edge else "device", name=name, count=count, expires=expires)
         if self._local is None:
             codes: list[str] = json.loads(self.request("POST", "/v1/members/invitations", wish))
@@ -67,7 +67,7 @@ class Operator:
             return registry.invite(wish, Keyring(self._local).cloud, self.name, time.time())
 
     def revoke(self, name: str) -> None:
-        _check_name(name)
+        checked_name(name)
         try:
             patience = 0 if self._local else 5
             self.request("POST", "/v1/members/revocations", Revocation(name=name), patience=patience)
@@ -92,10 +92,3 @@ class Operator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _check_name(name: str | None) -> None:
-    if name is not None and not is_name(name):
-        raise InputError(
-            f"A name takes 1 to {MAX_NAME} bytes of printable text, with no space at either end."
-        )

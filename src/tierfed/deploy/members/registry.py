@@ -24,6 +24,7 @@ from tierfed.protocol.credentials import (
     Credential,
     Papers,
     Role,
+    checked_name,
     is_name,
 )
 
@@ -166,11 +167,7 @@ def _name(wish: Invitation, number: int, id: int, taken: set[str]) -> str:
         while name in taken:
             name += "b"
         return name
-    name = f"{wish.name}-{number + 1}" if wish.count > 1 else wish.name
-    if not is_name(name):
-        raise InputError(
-            f"A name takes 1 to {MAX_NAME} bytes of printable text, with no space at either end."
-        )
+    name = checked_name(f"{wish.name}-{number + 1}" if wish.count > 1 else wish.name)
     if name in taken:
         raise InputError(f"The name {name!r} is taken. Choose another, or revoke its holder first.")
     return name

@@ -48,9 +48,8 @@ class SharedReplays(Replays):
         self._load(clock.time())
 
     def _load(self, now: float) -> None:
-        while (
-            not (rows := self._store.read(_READ)) or now < rows[0].floor
-        ):  # The clock may have been set back.
+        # With a floor that is still to come, the clock has been set back.
+        while not (rows := self._store.read(_READ)) or now < rows[0].floor:
             fresh = {
                 "epoch": os.urandom(EPOCH_SIZE),
                 "secret": os.urandom(32),

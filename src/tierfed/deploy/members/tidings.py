@@ -51,7 +51,9 @@ class Tidings:
         now = time.time()
 
         def after(old: _Known) -> _Known:
-            if asked < old.heard < now + _SKEW:
+            # Clocks differ a little, so an answer that knows of fewer revocations is older than it says.
+            behind = _SKEW if answer and answer.revoked < old.directory.revoked else 0
+            if asked - behind < old.heard < now + _SKEW:
                 return old
             tried = min(now, asked + _SLOWEST) if failure else asked
             new: dict[str, Any] = {"tried": tried, "failure": failure}

@@ -3,14 +3,19 @@
 import contextlib
 import mmap
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 from weakref import WeakValueDictionary
 
 from tierfed.deploy.net.routes import PIECE
 from tierfed.deploy.storage.blobs import Blobs, Item, Vault, checked, is_name, missing
 from tierfed.deploy.trust.files import flush_folder
 from tierfed.privacy.wire import Buffer
+
+if sys.platform != "win32":
+    import fcntl
 
 _MAPPED: WeakValueDictionary[tuple[str, int], mmap.mmap] = WeakValueDictionary()  # Readers share a mapping.
 
@@ -23,7 +28,21 @@ class FolderBlobs(Blobs):
         return self.folder / (checked(name) + suffix)
 
     def _make_folder(self) -> None:
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not self.folder.exists():
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            flush_folder(self.folder.parent)
+
+    @contextlib.contextmanager
+    def _part(self, name: str, flags: int = 0) -> Iterator[BinaryIO]:
+        """The unfinished upload, locked. A repeated piece must not cut short a file that is sealed, or growing."""
+        path = self.path(name, ".part")
+        while True:
+            with os.fdopen(os.open(path, os.O_RDWR | flags, 0o600), "rb+") as file:
+                if sys.platform != "win32":  # There an open file cannot be renamed.
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                    yield file
+                    return
 
     def size(self, name: str) -> int:
         try:
@@ -67,12 +86,13 @@ class FolderBlobs(Blobs):
 
     def append(self, name: str, offset: int, parts: Iterable[Buffer]) -> int:
         self._make_folder()
-        with os.fdopen(os.open(self.path(name, ".part"), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        with contextlib.suppress(FileNotFoundError), self._part(name, os.O_CREAT) as file:
             if offset <= (size := file.seek(0, os.SEEK_END)):
                 if offset < size:
                     file.truncate(file.seek(offset))
                 file.writelines(parts)
             return file.tell()
+        raise missing(name)
 
     def received(self, name: str) -> int | None:
         try:
@@ -81,12 +101,12 @@ class FolderBlobs(Blobs):
             return None
 
     def seal(self, name: str, size: int | None = None, *, to: str | None = None) -> str:
-        with contextlib.suppress(FileNotFoundError):
-            with (part := self.path(name, ".part")).open("rb+") as file:
-                whole = size in (None, file.seek(0, os.SEEK_END))
+        with contextlib.suppress(FileNotFoundError), self._part(name) as file:
+            if size in (None, file.seek(0, os.SEEK_END)):
                 os.fsync(file.fileno())
-            if whole:
-                part.replace(self.path(to or name))
+                if sys.platform == "win32":
+                    file.close()
+                self.path(name, ".part").replace(self.path(to or name))
                 flush_folder(self.folder)
                 return to or name
         return self._sealed_already(to or name, size)
@@ -95,7 +115,8 @@ class FolderBlobs(Blobs):
         if isinstance(source, FolderBlobs):
             self._make_folder()
             with contextlib.suppress(OSError):  # It is there already, or the file system has no links.
-                return self.path(name).hardlink_to(source.path(name))
+                self.path(name).hardlink_to(source.path(name))
+                return flush_folder(self.folder)
         return super().copy(name, source)
 
     def items(self) -> list[Item]:

@@ -2,8 +2,11 @@
 
 import contextlib
 import hashlib
+import ipaddress
 import logging
 import math
+import os
+import ssl
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -28,6 +31,10 @@ _DEFAULTS = {
     "keepalives_interval": 3,
     "application_name": "tierfed",
 }
+_NO_TLS = (
+    "A database on another machine must show a certificate for its name. Add ?sslrootcert=FILE to name its "
+    "authority, or ?sslmode=disable if nobody else can reach the network between."
+)
 _LOG = logging.getLogger("tierfed.server")
 
 
@@ -57,6 +64,25 @@ class Dialect(PGDialect_psycopg):
 registry.register("postgresql.tierfed", __name__, "Dialect")
 
 
+def _is_local(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host in ("", "localhost") or host.startswith(("/", "@"))
+
+
+def _tls(settings: dict[str, Any]) -> dict[str, str]:
+    """By itself libpq checks no certificate, and goes on without TLS if anyone on the path says to."""
+
+    def given(name: str) -> str:
+        return str(settings.get(name) or os.environ.get(f"PG{name.upper()}", ""))
+
+    if given("sslmode") or all(map(_is_local, f"{given('host')},{given('hostaddr')}".split(","))):
+        return {}
+    own = given("sslrootcert") or os.path.exists(os.path.expanduser("~/.postgresql/root.crt"))  # noqa: PTH110, PTH111 (a container may have no home)
+    usual = ssl.get_default_verify_paths().cafile or "system"
+    return {"sslmode": "verify-full"} | ({} if own else {"sslrootcert": usual})
+
+
 def _settings(url: str) -> dict[str, Any]:
     # The driver's own messages quote the URL, or take a part of a password with a bare @ or / for the host.
     with contextlib.suppress(psycopg.Error, ValueError):
@@ -74,6 +100,7 @@ def _settings(url: str) -> dict[str, Any]:
 class Postgres:
     def __init__(self, url: str, schema: str) -> None:
         self._settings, self._schema = _settings(url), schema
+        self._settings |= (tls := _tls(self._settings))
         host, port, name = (self._settings.get(part, "") for part in ("host", "port", "dbname"))
         self.name = f"postgresql://{host}{f':{port}' if port else ''}/{name}"
         self._engine = sa.create_engine(
@@ -89,7 +116,9 @@ class Postgres:
         try:
             self._connect()
         except sa.exc.DBAPIError as error:
-            raise InputError(f"Cannot open {self.name}: {self._reason(error)} Check --database.") from None
+            reason = self._reason(error)
+            advice = _NO_TLS if tls and ("SSL" in reason or "certificate" in reason) else "Check --database."
+            raise InputError(f"Cannot open {self.name}: {reason} {advice}") from None
 
     def _connect(self) -> None:
         self.db = self._engine.connect()
@@ -146,9 +175,8 @@ class Postgres:
         return self._afresh(lambda: list(self.db.execute(query, parameters)))
 
     def prepare(self) -> None:
-        if not sa.inspect(self.db).has_schema(
-            self._schema
-        ):  # Making one needs a right that using it does not.
+        # Making a schema needs a right that using it does not.
+        if not sa.inspect(self.db).has_schema(self._schema):
             self._driver.execute(f'CREATE SCHEMA "{self._schema}"')
         self._driver.execute(f'SET LOCAL search_path = "{self._schema}"')  # For migrations in plain SQL.
 

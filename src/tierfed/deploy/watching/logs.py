@@ -11,8 +11,8 @@ from typing import Any
 from tierfed.core.errors import InputError
 
 FORMATS, LEVELS = ("text", "json"), ("debug", "info", "warning", "error")
-# No message is meant to hold an invitation, a token or a URL's password, but one may quote another's error.
-_SECRETS = re.compile(r"\b(?:(?:device|edge)1_[a-z2-7]{40,}|metrics1_[\w-]+)|(?<=://)[^\s/@]+(?=@)")
+# No message is meant to hold an invitation, keys, a token or a URL's password, but one may quote another's error.
+_SECRETS = re.compile(r"\b(?:(?:device|edge)1_[a-z2-7]{40,}|(?:metrics|keys)1_[\w-]+)|(?<=://)[^\s/@]+(?=@)")
 
 
 def redacted(text: str) -> str:

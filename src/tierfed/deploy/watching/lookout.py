@@ -32,10 +32,8 @@ from tierfed.protocol.scene import AWAY, LOGGED, Curves, Doing, Scene
 _LISTED = 20
 _WAIT, _OLDEST = 3.0, 300.0  # Seconds: for a new scene, and the age of one that may stand in for it.
 _PAGES = 10  # Of a long history, read for one scene. Later scenes catch up.
-_FRESH, _THRIFT = (
-    0.5,
-    20,
-)  # A scene is reused for half a second, and for twenty times the CPU time that it took.
+# A scene is reused for half a second, and for twenty times the CPU time that it took.
+_FRESH, _THRIFT = 0.5, 20
 
 
 def spent(briefing: Briefing, course: Course) -> list[accounting.Charge]:
@@ -65,10 +63,14 @@ def spent(briefing: Briefing, course: Course) -> list[accounting.Charge]:
     ]
 
 
+def _too_few(record: dict[str, Any], fewest: int) -> bool:
+    return bool(record["devices"] < fewest)
+
+
 def shareable(record: dict[str, Any], fewest: int) -> dict[str, float]:
     """A round's figures. With plain aggregation a round can be so small that its scores are one device's."""
     found = scene.figures(record)
-    return found if record["devices"] >= fewest else {name: found[name] for name in ("devices", "seconds")}
+    return {name: found[name] for name in ("devices", "seconds")} if _too_few(record, fewest) else found
 
 
 class Lookout:
@@ -80,6 +82,7 @@ class Lookout:
         self._scenes: dict[str | None, tuple[float, Scene]] = {}
         self._curves: dict[str, Curves] = {}
         self._ended: dict[str, Status] = {}
+        self._small: set[str] = set()  # Jobs that have had a round of too few devices.
 
     async def scene(self, job: str | None = None) -> Scene:
         """With the current job, or else the last, unless `job` names another."""
@@ -160,13 +163,12 @@ class Lookout:
     async def _job(self, job: StoredJob, status: Status) -> Scene:
         briefing, course = job.conductor.briefing, job.course
         terms, privacy = briefing.job, None
-        # What crosses a cut grows with the rows, so a round of one device would tell how many it has.
-        few = min(terms.devices_per_round or len(course.names), len(course.names)) < terms.min_group
+        traffic, closed = scene.traffic(course.traffic), course.journal.rounds
+        pending = [course.record] if course.record else []  # It is in the history once it has been checked.
         found = {
             "job": status.model_dump(exclude={"history", "declined", "isolated"})
             | {"declined": dict(islice(status.declined.items(), LOGGED)), "decliners": len(status.declined)}
             | {"isolated": status.isolated[:LOGGED], "phase": course.phase},
-            "traffic": None if few and terms.method in SPLIT_METHODS else scene.traffic(course.traffic),
         }
         if terms.unit and terms.delta:
             used = await asyncio.to_thread(accounting.epsilon, spent(briefing, course), terms.delta)
@@ -182,4 +184,8 @@ class Lookout:
             for record in more:
                 if record["round"] > curves.round:  # Another viewer's scene may have added it meanwhile.
                     curves.add(record["round"], shareable(record, terms.min_group))
-        return found | {"privacy": privacy, "curves": curves.drawn()}
+                    self._small |= {status.id} if _too_few(record, terms.min_group) else set()
+        # What crosses a cut grows with the rows, so a round of one device would tell how many it has.
+        small = status.id in self._small or any(_too_few(record, terms.min_group) for record in pending)
+        hidden = terms.method in SPLIT_METHODS and (small or curves.round + len(pending) < closed)
+        return found | {"privacy": privacy, "curves": curves.drawn(), "traffic": None if hidden else traffic}

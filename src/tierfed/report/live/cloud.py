@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 import sqlalchemy as sa
+from starlette.requests import cookie_parser
 from starlette.responses import Response
 
 from tierfed.deploy.members.cloud import Cloud
@@ -22,6 +23,7 @@ from tierfed.report.live import page
 
 COOKIE = "__Host-tierfed"
 LASTS = {"ticket": 600, "cookie": 12 * 3600}
+_LOCK = "passes"
 
 PASSES = sa.Table(
     "live_passes",
@@ -46,7 +48,7 @@ def _hash(kind: str, secret: str) -> bytes:
 def _issue(cloud: Cloud, kind: str, operator: Caller) -> str:
     secret, now = secrets.token_urlsafe(32), time.time()
     row = {"hash": _hash(kind, secret), "operator": operator.id, "name": operator.name}
-    with cloud.store.write() as db:
+    with cloud.store.write(lock=_LOCK) as db:
         db.execute(PASSES.delete().where(PASSES.c.expires < now))
         db.execute(PASSES.insert(), row | {"expires": now + LASTS[kind]})
     return secret
@@ -62,15 +64,12 @@ async def _holder(cloud: Cloud, kind: str, secret: str) -> Caller | None:
 
 
 def _spend(cloud: Cloud, kind: str, secret: str) -> bool:
-    with cloud.store.write() as db:
+    with cloud.store.write(lock=_LOCK) as db:
         return bool(db.execute(PASSES.delete().where(PASSES.c.hash == _hash(kind, secret))).rowcount)
 
 
 def _cookie(call: Call) -> str:
-    pairs = (
-        pair.strip().partition("=") for pair in call.headers.get(b"cookie", b"").decode("latin-1").split(";")
-    )
-    return next((value for name, _, value in pairs if name == COOKIE), "")
+    return cookie_parser(call.headers.get(b"cookie", b"").decode("latin-1")).get(COOKIE, "")
 
 
 def _with_cookie(text: str, cookie: str) -> Response:
@@ -95,7 +94,7 @@ async def ticket(cloud: Cloud, call: Call) -> dict[str, Any]:
 @ROUTES.route("DELETE", "/v1/live/tickets", Role.OPERATOR, limit=0)
 async def sign_all_out(cloud: Cloud, call: Call) -> None:
     """End every ticket and every browser's session."""
-    with cloud.store.write() as db:
+    with cloud.store.write(lock=_LOCK) as db:
         db.execute(PASSES.delete())
         cloud.audit("signed out", call.caller.name, "every browser")
 
@@ -103,15 +102,16 @@ async def sign_all_out(cloud: Cloud, call: Call) -> None:
 @ROUTES.route("POST", page.PATH + "/session", anyone=True, limit=128)
 async def sign_in(cloud: Cloud, call: Call) -> Any:
     """Swap the ticket in the body for a cookie."""
+    if operator := await _holder(cloud, "ticket", secret := call.body.decode("latin-1")):
+        with cloud.store.write(lock=_LOCK):  # As one, so that no cookie slips past a signing out of all.
+            if _spend(cloud, "ticket", secret):
+                cloud.audit("signed in", operator.name, f"from {call.address}")
+                return _with_cookie("Signed in.", _issue(cloud, "cookie", operator))
+    # Only failures count: behind a balancer, strangers share the operator's address.
     if not cloud.keep(_Limits).logins.take(call.address, time.monotonic()):
         raise Busy("Too many attempts to sign in have come from this address. Wait a minute.")
-    secret = call.body.decode("latin-1")
-    if not ((operator := await _holder(cloud, "ticket", secret)) and _spend(cloud, "ticket", secret)):
-        cloud.refused(call.address, why := "This link to the live page has been used, or has expired.")
-        raise Unauthenticated(why)
-    cookie = _issue(cloud, "cookie", operator)
-    cloud.audit("signed in", operator.name, f"from {call.address}")
-    return _with_cookie("Signed in.", cookie)
+    cloud.refused(call.address, why := "This link to the live page has been used, or has expired.")
+    raise Unauthenticated(why)
 
 
 @ROUTES.route("DELETE", page.PATH + "/session", anyone=True, limit=0)
