@@ -164,7 +164,7 @@ def test_servers_and_federations_do_not_mix(place):
         place.store(space=space).set_fact("whose", bytes([number]))
         place.vault(space).blobs(f"job-{number}").write("model", b"")
     assert [place.store(space=space).fact("whose")[0] for space in spaces] == [0, 1, 2, 3, 4]
-    assert [list(place.vault(space).jobs()) for space in spaces] == [[f"job-{n}"] for n in range(5)]
+    assert [list(place.vault(space).stock()) for space in spaces] == [[f"job-{n}"] for n in range(5)]
 
 
 def test_the_audit_log_is_bounded_and_refusals_push_out_only_refusals(place, monkeypatch):
@@ -361,11 +361,12 @@ def test_old_uploads_and_unknown_jobs_are_swept_away(place):
     for job in ("known", "never-submitted"):
         vault.blobs(job).write("model", b"1")
         vault.blobs(job).append("up", 0, [b"1"])
-    vault.sweep("known".__eq__, time.time() - 3600)
-    vault.blobs("known").keep_only(lambda _: False, older_than=3600)
+    vault.blobs("known").write("secret", b"1")
+    vault.sweep({"known": ("sec",)}, time.time() - 3600)
     assert names("known") == names("never-submitted") == {("model", True), ("up", False)}
-    vault.sweep("known".__eq__, time.time() + 3600)
+    vault.sweep({"known": ()}, time.time() + 3600)
     assert (names("known"), names("never-submitted")) == ({("model", True)}, set())
-    vault.blobs("known").append("up", 0, [b"1"])
-    vault.blobs("known").keep_only("up".__eq__)
-    assert names("known") == {("up", False)} and vault.own.read("mark") == b"stays"
+    listed = vault.stock()["known"]
+    vault.blobs("known").write("later", b"1")
+    vault.drop("known", listed)
+    assert names("known") == {("later", True)} and vault.own.read("mark") == b"stays"

@@ -181,7 +181,7 @@ def test_instances_share_one_sweep_and_one_limit_on_logged_refusals(fleeting, mo
         with fleeting.cloud.opened() as parts:
             parts.cloud.check_stores()
             (blobs := parts.cloud.vault.blobs("job")).append("up", 0, [b"1"])
-            parts.cloud.sweep(lambda _: True)
+            asyncio.run(parts.cloud.sweep(lambda: {"job": ()}))
             left.append(blobs.received("up"))
             for _ in range(50):
                 parts.cloud.refused("stranger", "")

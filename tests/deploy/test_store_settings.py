@@ -200,4 +200,4 @@ def test_what_the_first_release_stored_in_the_middle_of_a_round_opens_whole(tmp_
             ]
     if moved:
         home = Stores().vault(Space(b"", None, folder / "cloud"))
-        assert not list(home.jobs()) and not list(tmp_path.rglob("*.sqlite"))
+        assert not home.stock() and not list(tmp_path.rglob("*.sqlite"))

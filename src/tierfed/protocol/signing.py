@@ -29,6 +29,11 @@ class Stale(Refused):
     """Signed for another time, or before the server last started. The sender should sign afresh."""
 
 
+class Replayed(Refused):
+    def __init__(self) -> None:
+        super().__init__("The message is a replay.")
+
+
 class Stamp(NamedTuple):
     """The Authorization header."""
 
@@ -111,5 +116,6 @@ class Replays:
         if time not in self._seen:
             self._seen = {when: seen for when, seen in self._seen.items() if when >= self._now - WINDOW}
         seen = self._seen.setdefault(time, set())
-        require(nonce not in seen, "The message is a replay.")
+        if nonce in seen:
+            raise Replayed
         seen.add(nonce)

@@ -5,28 +5,30 @@ import contextlib
 import json
 import re
 import time
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 
 from tierfed.core.errors import InputError, nearest
-from tierfed.deploy.jobs.desk import Desk
-from tierfed.deploy.jobs.roll import ROLL
-from tierfed.deploy.jobs.shelf import (
+from tierfed.deploy.jobs import shelf
+from tierfed.deploy.jobs.catalogue import (
     COURSE,
     HISTORY,
     JOBS,
     RESULTS,
     SECRET,
-    StoredJob,
     add_job,
     check_offer,
 )
+from tierfed.deploy.jobs.desk import Desk
+from tierfed.deploy.jobs.roll import ROLL
+from tierfed.deploy.jobs.shelf import StoredJob
 from tierfed.deploy.jobs.waking import compute
 from tierfed.deploy.members.cloud import Cloud
 from tierfed.deploy.members.messages import Revocation
-from tierfed.deploy.net.errors import Forbidden, NotFound
+from tierfed.deploy.net.errors import Forbidden, LostBlobs, NotFound
 from tierfed.deploy.net.routes import Call, Extension
 from tierfed.deploy.storage.blobs import number
 from tierfed.privacy.wire import Buffer, require
@@ -35,9 +37,10 @@ from tierfed.protocol.field.course import ENDED
 from tierfed.protocol.field.messages import OFFER_PURPOSE, News, Offer, Report, SignedOffer, Status
 from tierfed.protocol.field.patience import HEARTBEAT, LEAST_REST, SILENCE
 
+# Version 2 adds the roll.
 ROUTES: Extension[Cloud] = Extension(
     "jobs", tables=[JOBS, RESULTS, HISTORY, ROLL], migrations=[lambda db: None]
-)  # Version 2 adds the roll.
+)
 _RECORDS_AT_ONCE = 1000
 _LISTED = 20
 
@@ -79,7 +82,7 @@ async def submit(cloud: Cloud, call: Call) -> None:
     signer.vouches(OFFER_PURPOSE, signed.offer.encode(), signed.signature)
     offer = Offer.parse(signed.offer)
     await asyncio.to_thread(check_offer, cloud.vault.blobs(offer.id), offer)
-    async with cloud.keep(Desk).working(reread=True):
+    async with cloud.keep(Desk).working(queue=True):
         add_job(cloud.store, cloud.vault.blobs(offer.id), signed, offer)
         cloud.audit("job submitted", offer.id, f"by {call.caller.name}")
     await cloud.keep(Desk).advance()
@@ -147,11 +150,21 @@ async def status_of(cloud: Cloud, id: str, after: int | None) -> Status:
         )
 
 
+async def statuses(cloud: Cloud, known: Mapping[str, Status]) -> dict[str, Status]:
+    """Of the newest jobs and the current one, oldest first. An ended job whose blobs are lost has none."""
+    (desk := cloud.keep(Desk)).look()
+    rows = cloud.store.read(sa.select(JOBS.c.id).order_by(JOBS.c.number.desc()).limit(_LISTED))
+    found, ids = {}, [row.id for row in rows[::-1]]
+    for id in [desk.job.id, *ids] if desk.job and desk.job.id not in ids else ids:
+        with contextlib.suppress(LostBlobs):
+            found[id] = known.get(id) or await status_of(cloud, id, None)
+    return found
+
+
 @ROUTES.route("GET", "/v1/jobs", Role.OPERATOR, limit=0)
 async def jobs(cloud: Cloud, call: Call) -> list[dict[str, Any]]:
-    """The status of the newest twenty jobs."""
-    rows = cloud.store.read(sa.select(JOBS.c.id).order_by(JOBS.c.number.desc()).limit(_LISTED))
-    return [(await status_of(cloud, row.id, None)).model_dump(exclude={"history"}) for row in rows[::-1]]
+    """The status of the newest twenty jobs, and of the current one."""
+    return [status.model_dump(exclude={"history"}) for status in (await statuses(cloud, {})).values()]
 
 
 @ROUTES.route("GET", "/v1/jobs/{job}", Role.OPERATOR, limit=0)
@@ -170,13 +183,10 @@ async def course(cloud: Cloud, call: Call) -> bytes:
 @ROUTES.route("DELETE", "/v1/jobs/{job}", Role.OPERATOR, limit=0)
 async def cancel(cloud: Cloud, call: Call) -> None:
     """Cancel a job. Its last model can still be fetched."""
-    async with cloud.keep(Desk).working(reread=True):
-        job = StoredJob(cloud, call.params["job"])
-        if job.course.phase not in ENDED:
-            job.course.phase, job.course.task, job.course.journal.stopped = "cancelled", None, "cancelled"
-            job.save()
-            cloud.audit("job cancelled", job.id, f"by {call.caller.name}")
-    await cloud.keep(Desk).advance()
+    async with cloud.keep(Desk).working(queue=True):
+        await compute(cloud.store, partial(shelf.cancel, cloud, call.params["job"], call.caller.name))
+    with contextlib.suppress(LostBlobs):  # Those of the next job.
+        await cloud.keep(Desk).advance()
 
 
 @ROUTES.route("POST", "/v1/trusted", Role.OPERATOR, limit=4096, body=Revocation)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterable
 from functools import partial
 
 from tierfed.core.errors import TierfedError
-from tierfed.deploy.jobs import shelf
+from tierfed.deploy.jobs import catalogue, shelf
 from tierfed.deploy.jobs.presence import Attendance
 from tierfed.deploy.jobs.roll import Roll
 from tierfed.deploy.jobs.shelf import StoredJob
@@ -41,16 +41,10 @@ class Desk:
     def look(self) -> None:
         if self._seen and self._store.alone:
             return
-        number, id, version = shelf.first_job(self._store)
+        number, id, version = catalogue.first_job(self._store)
         if (number, version) == self._seen:
             return
-        try:
-            job = StoredJob(self._cloud, id, self.job) if id else None
-        except NotFound:
-            if shelf.first_job(self._store) == (number, id, version):
-                raise
-            self.look()
-            return
+        job = StoredJob(self._cloud, id, self.job) if id else None
         if job and job.course.phase in ENDED:
             self.look()
             return
@@ -68,10 +62,14 @@ class Desk:
         self.bell.ring()
 
     @contextlib.asynccontextmanager
-    async def working(self, *, reread: bool = False) -> AsyncIterator[None]:
-        """This instance's sole use of the jobs. What a failure leaves in memory is thrown away."""
+    async def working(self, *, queue: bool = False) -> AsyncIterator[None]:
+        """This instance's sole use of the jobs. What a failure leaves in memory is thrown away.
+
+        Work on the `queue` does without the current job, which is read afresh after it.
+        """
         async with self._lock:
-            self.look()
+            if not queue:
+                self.look()
             try:
                 yield
             except BaseException as error:
@@ -79,7 +77,7 @@ class Desk:
                 if isinstance(error, Overtaken):
                     raise Unavailable("Another instance has changed this job. Try again.") from None
                 raise
-            if reread:
+            if queue:
                 self._seen = None
 
     def rest(self) -> float:
@@ -128,7 +126,7 @@ class Desk:
                     if not await self._step(job):
                         break
             self.trouble.clear()
-            self._cloud.sweep(partial(shelf.is_job, self._store))
+            await self._cloud.sweep(partial(catalogue.leftovers, self._store))
         except Exception as error:
             self.trouble.note(error)
 

@@ -22,7 +22,8 @@ class Attendance:
     """One moment's view. The devices of an edge that was given a rest are as it last saw them, until that ends."""
 
     def __init__(self, roll: Roll[Report], revoked: frozenset[int]) -> None:
-        (self.edges, self.since), self.revoked, self.now = roll.everyone(), revoked, time.time()
+        self.now = time.time()  # First, so that a pause in this process makes nobody silent.
+        (self.edges, self.since), self.revoked = roll.everyone(), revoked
 
     def silence(self, edge: int) -> float:
         if edge in self.revoked:

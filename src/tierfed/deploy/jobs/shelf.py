@@ -1,4 +1,4 @@
-"""The cloud's stored jobs. A step's blobs are written first, under new names, and one commit makes them count."""
+"""One stored job. A step's blobs are written first, under new names, and one commit makes them count."""
 
 import contextlib
 import json
@@ -7,83 +7,55 @@ from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
-from pydantic import TypeAdapter
 from safetensors import numpy as safetensors
 
 from tierfed.core.arrays import Array
-from tierfed.core.errors import InputError, TierfedError
+from tierfed.core.errors import TierfedError
 from tierfed.core.methods import Method, method_class
 from tierfed.core.sums import Partial
-from tierfed.deploy.jobs.waking import Overtaken, attempt
+from tierfed.deploy.jobs.catalogue import (
+    COURSE,
+    HISTORY,
+    JOBS,
+    RESULTS,
+    SECRET,
+    TURNOVER,
+    commit,
+    row_of,
+    version_of,
+)
+from tierfed.deploy.jobs.waking import attempt
 from tierfed.deploy.members.node import Node
-from tierfed.deploy.net.store import Store, insert_once
-from tierfed.deploy.storage.blobs import Blobs, Item
+from tierfed.deploy.net.errors import LostBlobs, NotFound, Unavailable
+from tierfed.deploy.net.store import insert_once
+from tierfed.deploy.storage.blobs import Item
+from tierfed.deploy.trust.locking import locked, unlocked
 from tierfed.privacy.fixed_point import MAX_WEIGHT
-from tierfed.privacy.wire import digest, require
+from tierfed.privacy.wire import require
+from tierfed.protocol.credentials import CLOUD
 from tierfed.protocol.field.briefing import Briefing
 from tierfed.protocol.field.course import ENDED, Arrays, Conductor, Course
 from tierfed.protocol.field.messages import OFFER, Ask, Brief, Offer, Result, Seat, SignedOffer, Task
 from tierfed.protocol.field.sums import paillier_terms
 
-SECRET = "secret-"  # Blobs that never leave the cloud.
 _KEY = SECRET + "paillier"
+_OWN_EDGE = (
+    "Warning: the cloud adds some ciphertexts itself and holds the key, so it could open those updates. "
+    "Use masks, or keep these devices at a separate edge."
+)
 _LARGEST = 1e200  # Times any weight, and over all edges, it is still finite.
 
-_META = sa.MetaData()
-JOBS = sa.Table(
-    "jobs",
-    _META,
-    sa.Column("number", sa.Integer, primary_key=True),
-    sa.Column("id", sa.Text, nullable=False, unique=True),
-    sa.Column("submitted", sa.Float, nullable=False),
-    sa.Column("ended", sa.Boolean, nullable=False),
-    sa.Column("version", sa.Integer, nullable=False),
-    sa.Column("course", sa.LargeBinary, nullable=False),
-)
-RESULTS = sa.Table(
-    "results",
-    _META,
-    sa.Column("job", sa.Text, primary_key=True),
-    sa.Column("step", sa.Integer, primary_key=True),
-    sa.Column("edge", sa.Integer, primary_key=True),
-    sa.Column("result", sa.Text, nullable=False),
-)
-HISTORY = sa.Table(
-    "history",
-    _META,
-    sa.Column("job", sa.Text, primary_key=True),
-    sa.Column("round", sa.Integer, primary_key=True),
-    sa.Column("record", sa.Text, nullable=False),
-)
-COURSE = TypeAdapter(Course)
-_SAVE = JOBS.update().where(JOBS.c.id == sa.bindparam("job"), JOBS.c.version == sa.bindparam("old"))
-_FORGET = RESULTS.delete().where(RESULTS.c.job == sa.bindparam("job"), RESULTS.c.step < sa.bindparam("step"))
 _ADD_RESULT, _ADD_RECORD = insert_once(RESULTS), HISTORY.insert()
-_FIRST = (
-    sa.select(JOBS.c.number, JOBS.c.id, JOBS.c.version).where(~JOBS.c.ended).order_by(JOBS.c.number).limit(1)
-)
-_LAST = sa.select(JOBS.c.number, JOBS.c.id).where(JOBS.c.ended).order_by(JOBS.c.number.desc()).limit(1)
-_VERSION = sa.select(JOBS.c.version).where(JOBS.c.id == sa.bindparam("job"))
+_LAST = sa.select(JOBS.c.id).where(JOBS.c.ended).order_by(JOBS.c.number.desc()).limit(1)
 _RESULTS = RESULTS.select().where(
     RESULTS.c.job == sa.bindparam("job"), RESULTS.c.step == sa.bindparam("step")
 )
-_TURNOVER, _NEXT_ROUND = "turnover", "next round"
-
-
-def first_job(store: Store) -> tuple[int, str | None, int]:
-    """The number, id and version of the oldest unfinished job. With none, the number that the next will pass."""
-    if rows := store.read(_FIRST):
-        return rows[0].number, rows[0].id, rows[0].version
-    return sum(row.number for row in store.read(_LAST)) + 1, None, -1
-
-
-def is_job(store: Store, id: str) -> bool:
-    return bool(store.read(_VERSION, {"job": id}))
+_NEXT_ROUND = "next round"
 
 
 def turnover(cloud: Node) -> float:
     """When the last job ended. A crash just then may have left its secrets behind, so this tidies it, once."""
-    if stored := cloud.store.fact(_TURNOVER):
+    if stored := cloud.store.fact(TURNOVER):
         when, untidy = json.loads(stored)
     else:
         when, untidy = time.time(), next((row.id for row in cloud.store.read(_LAST)), None)
@@ -91,41 +63,20 @@ def turnover(cloud: Node) -> float:
         if untidy:
             (job := StoredJob(cloud, untidy)).tidy(job.blobs.items())
         if untidy or not stored:
-            cloud.store.set_fact(_TURNOVER, json.dumps([when, None]).encode(), flush=False)
+            cloud.store.set_fact(TURNOVER, json.dumps([when, None]).encode(), flush=False)
     return float(when)
 
 
-def check_offer(blobs: Blobs, offer: Offer) -> None:
-    """A stored job that could not be read would block all later ones."""
-    try:
-        method_class(Conductor(offer, Course(), Brief()).briefing.offered.method)
-    except ValueError as error:
-        raise InputError(f"The offer cannot be read: {error!s:.300}") from None
-    for name in filter(None, (offer.plan, offer.start)):
-        require(
-            blobs.has(name) and digest(blobs.read(name)).hex() == name,
-            f"The blob {name} is missing or altered.",
-        )
-    require(
-        len(blobs.read(offer.start)) == offer.size * np.dtype(offer.dtype).itemsize,
-        "The weights have the wrong size.",
-    )
-
-
-def add_job(store: Store, blobs: Blobs, signed: SignedOffer, offer: Offer) -> None:
-    if is_job(store, offer.id):
-        return
-    blobs.write(OFFER, signed.model_dump_json().encode())
-    course = Course(model=offer.start, brief_blob=blobs.write("brief-0", Brief().model_dump_json().encode()))
-    row = {
-        "id": offer.id,
-        "submitted": time.time(),
-        "ended": False,
-        "version": 0,
-        "course": COURSE.dump_json(course),
-    }
-    with store.write() as db:
-        db.execute(insert_once(JOBS), row)
+def cancel(cloud: Node, id: str, by: str) -> None:
+    """It needs only the job's record, so one whose blobs are lost can be got out of the way."""
+    course = COURSE.validate_json((row := row_of(cloud.store, id)).course)
+    if course.phase not in ENDED:
+        course.phase, course.task, course.journal.stopped = "cancelled", None, "cancelled"
+        with cloud.store.write(lock=None):
+            commit(cloud.store, id, row.version, course)
+            cloud.audit("job cancelled", id, f"by {by}")
+        with contextlib.suppress(Unavailable):
+            (job := StoredJob(cloud, id)).tidy(job.blobs.items())
 
 
 class StoredJob:
@@ -133,16 +84,17 @@ class StoredJob:
 
     def __init__(self, cloud: Node, id: str, earlier: "StoredJob | None" = None) -> None:
         """An `earlier` version spares working out again what has not changed."""
-        if not (rows := (store := cloud.store).read(JOBS.select().where(JOBS.c.id == id))):
-            raise InputError(f"There is no job {id[:40]!r}. `tierfed status` lists them.")
-        self._store, self.id, self.blobs = store, id, cloud.vault.blobs(id)
-        self.number, self.version, self.submitted = rows[0].number, rows[0].version, rows[0].submitted
-        self.course: Course = COURSE.validate_json(rows[0].course)
-        known = earlier._briefed.get((id, self.course.brief_blob)) if earlier else None
-        self.offer = (
-            known.offer if known else Offer.parse(SignedOffer.parse(bytes(self.blobs.read(OFFER))).offer)
-        )
-        brief = known.brief if known else Brief.parse(bytes(self.blobs.read(self.course.brief_blob)))
+        self._store, self._identity, self.id = (store := cloud.store), cloud.identity, id
+        while True:
+            row, self.blobs = row_of(store, id), cloud.vault.blobs(id)
+            self.number, self.version, self.submitted = row.number, row.version, row.submitted
+            self.course: Course = COURSE.validate_json(row.course)
+            known = earlier._briefed.get((id, self.course.brief_blob)) if earlier else None
+            with contextlib.suppress(NotFound):
+                self.offer, brief = (known.offer, known.brief) if known else self._terms()
+                break
+            if self.current():  # Else another instance has replaced the brief meanwhile.
+                raise LostBlobs(f"Job {id} has lost its blobs. Restore them, or run `tierfed cancel {id}`.")
         self.conductor = Conductor(self.offer, self.course, brief)
         self.conductor.briefing = known or self.conductor.briefing
         self._briefed: dict[tuple[str, str], Briefing] = {
@@ -156,8 +108,12 @@ class StoredJob:
         self._arrays: Arrays | None = None
         self._records: list[dict[str, Any]] = []
 
+    def _terms(self) -> tuple[Offer, Brief]:
+        signed, brief = (bytes(self.blobs.read(name)) for name in (OFFER, self.course.brief_blob))
+        return Offer.parse(SignedOffer.parse(signed).offer), Brief.parse(brief)
+
     def current(self) -> bool:
-        return bool(self._store.read(_VERSION, {"job": self.id})[0].version == self.version)
+        return version_of(self._store, self.id) == self.version
 
     def read_results(self, *, again: bool = True) -> None:
         if self.course.task and not (again and self._store.alone):
@@ -239,11 +195,12 @@ class StoredJob:
             from tierfed.privacy.paillier import Certificate
 
             certificate = Certificate.issue(self._key(job.key_bits).public, root).to_bytes()
+            if any(seat.edge == CLOUD for seat in seats) and _OWN_EDGE not in course.journal.notices:
+                course.journal.note(_OWN_EDGE)
         course.task = Task(ask=Ask(**fields), seats=seats, patience=course.patience, certificate=certificate)
         course.step, course.opened, self.results = course.task.ask.step, time.time(), {}
-        if (
-            job.interval and course.phase == "round"
-        ):  # A round that starts a little late does not move the next.
+        if job.interval and course.phase == "round":
+            # A round that starts a little late does not move the next.
             on_time = course.opened - self.next_round < job.interval / 2
             self.next_round = (self.next_round if on_time else course.opened) + job.interval
 
@@ -296,22 +253,16 @@ class StoredJob:
         from tierfed.privacy.paillier import PrivateKey
 
         if not self.blobs.has(_KEY):
-            self.blobs.write(_KEY, PrivateKey.generate(bits).to_bytes(), replace=False)
-        return PrivateKey.from_bytes(bytes(self.blobs.read(_KEY)))
+            key = locked(self._identity, self.id, PrivateKey.generate(bits).to_bytes())
+            self.blobs.write(_KEY, key, replace=False)
+        return PrivateKey.from_bytes(unlocked(self._identity, self.id, bytes(self.blobs.read(_KEY))))
 
     def save(self) -> None:
-        """Compare and swap, so that no step closes twice."""
-        course, ended = self.course, self.course.phase in ENDED
-        row = {"job": self.id, "old": self.version, "version": self.version + 1, "ended": ended}
-        items = self.blobs.items()  # Later ones may be another instance's work on the next step.
+        course, items = self.course, self.blobs.items()  # Later ones may be another instance's next work.
         with self._store.write(lock=None) as db:
-            if not db.execute(_SAVE, row | {"course": COURSE.dump_json(course)}).rowcount:
-                raise Overtaken
-            if ended:
-                self._store.set_fact(_TURNOVER, json.dumps([time.time(), self.id]).encode())
-            elif self.next_round:
+            commit(self._store, self.id, self.version, course)
+            if self.next_round and course.phase not in ENDED:
                 self._store.set_fact(_NEXT_ROUND, json.dumps({self.id: self.next_round}).encode())
-            db.execute(_FORGET, {"job": self.id, "step": course.step + (course.task is None)})
             for record in self._records:
                 db.execute(
                     _ADD_RECORD, {"job": self.id, "round": record["round"], "record": json.dumps(record)}

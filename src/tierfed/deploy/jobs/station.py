@@ -70,10 +70,17 @@ class Station:
         if self._stale or not (self._store.alone or self.bench.current()):
             await self._install(Workbench.read(self._store))
             self._stale = False
+        await self._set_up(self.bench)
+
+    async def _set_up(self, bench: Workbench) -> None:
+        if bench.summing and bench.post.job and not bench.step:
+            with contextlib.suppress(NotFound):  # The edge must still be able to learn that the job is over.
+                offer = await self.offer(bench.post.job)
+                if not bench.step:
+                    bench.set_up(self._edge.id, offer)
 
     async def _install(self, bench: Workbench) -> None:
-        if bench.summing and bench.post.job:
-            bench.set_up(self._edge.id, await self.offer(bench.post.job))
+        await self._set_up(bench)
         if bench.version > self.bench.version or (bench.version < self.bench.version and bench.current()):
             if bench.post.position != self.post.position:
                 self._takings.forget()
@@ -99,9 +106,8 @@ class Station:
     async def _swap(self, bench: Workbench, post: Post) -> None:
         """Only blobs from before the swap are dropped, since later ones may be another instance's next work."""
         vault, old = self._edge.vault, bench.post
-        others = await compute(self._store, lambda: list(vault.jobs())) if post.job != old.job else []
-        blobs = vault.blobs(post.job) if post.job and post.log != old.log else None
-        items = await compute(self._store, blobs.items) if blobs else []
+        stock = await compute(self._store, vault.stock) if (post.job, post.log) != (old.job, old.log) else {}
+        items = stock.pop(post.job or "", [])
         await self._install(bench.swap(post))
         wanted = {OFFER, (await self.offer(post.job)).plan if post.job and items else None}
         if post.task:
@@ -111,10 +117,11 @@ class Station:
             if record.result:
                 wanted |= {part.blob for part in record.result.parts}
                 self.uplink.start(hold=False)
-        if blobs:
-            await compute(self._store, partial(blobs.discard, [i.key for i in items if i.name not in wanted]))
-        for job in set(others) - {post.job}:
-            await compute(self._store, partial(vault.drop, job))
+        if post.job and post.log != old.log:
+            unwanted = [item.key for item in items if item.name not in wanted]
+            await compute(self._store, partial(vault.blobs(post.job).discard, unwanted))
+        for job, left in stock.items():
+            await compute(self._store, partial(vault.drop, job, left))
 
     async def _adopt(self, news: News, asked_from: tuple[int, int]) -> None:
         async with self._adopting:
@@ -166,15 +173,17 @@ class Station:
         return (over or await self.uplink.in_step(since, until) or job is None) and self.post.job != job
 
     def _silences(self) -> Silence:
+        """As of before the roll is read, or an instance that was frozen since would find everyone silent."""
+        now = time.time()
         (everyone, since), post, revoked = self.uplink.roll.everyone(), self.post, self._edge.revoked
 
         def silence(device: int) -> float:
             if device in revoked:
                 return math.inf
             if (heard := everyone.get(device)) is None:
-                return time.time() - max(post.adopted, since)
+                return now - max(post.adopted, since)
             # One that is handed over gets time to turn up. One that was here must not hold up two steps in full.
-            silent = time.time() - max(heard.due, post.adopted - heard.here * SILENCE / 2, since)
+            silent = now - max(heard.due, post.adopted - heard.here * SILENCE / 2, since)
             declined = heard.said.declined if heard.said.job == post.job else None
             if declined not in (None, LEFT):
                 return math.inf
@@ -206,7 +215,7 @@ class Station:
         if (step := bench.step) is None:
             if (result := self._outline().result) and self.uplink.owes(result):
                 self.uplink.start(hold=False)
-            self._edge.sweep(lambda job: job == self.post.job)
+            await self._edge.sweep(lambda: {bench.post.job or "": ()})
             return
         bench.catch_up_all()
         silence = self._silences()

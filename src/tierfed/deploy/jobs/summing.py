@@ -22,12 +22,8 @@ def end_turn(
     edge: int, step: EdgeStep, blobs: Blobs, upload: Callable[[Group, int], Buffer], silence: Silence
 ) -> StepRecord:
     """The record of the next turn, which starts from the edge's own model, or else with the step's result."""
-    record, ask, start, own = (
-        step.counted(),
-        step.ask,
-        time.thread_time(),
-        f"{step.ask.step}-{edge}-{attempt()}",
-    )
+    record, ask, start = step.counted(), step.ask, time.thread_time()
+    own = f"{ask.step}-{edge}-{attempt()}"
     parts = completed(step, blobs.read, step.parts(upload))
     if not (ask.statistics or step.job.robust != "none" or step.job.protection == "paillier"):
         total = None

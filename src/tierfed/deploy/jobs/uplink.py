@@ -119,7 +119,7 @@ class Uplink:
                 await asyncio.sleep(self.crowd * _EACH_DEVICE)
 
     def _present(self, job: str | None) -> tuple[Presence, ...]:
-        heard, now = self.roll.everyone()[0], time.time()
+        now, heard = time.time(), self.roll.everyone()[0]
         return tuple(
             Presence(device=device, age=max(now - one.at, 0), rest=one.rest, standing=one.said)
             for device, one in heard.items()

@@ -1,8 +1,9 @@
 """What the cloud and an edge have in common. Handlers get one of them as their first argument."""
 
+import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
 from tierfed.deploy.members.audit import Audit, entry
@@ -62,13 +63,13 @@ class Node:
         """Raise `Unavailable` unless the database and the blobs answer."""
         settling.check(self.store, self.vault)
 
-    def sweep(self, known: Callable[[str], bool]) -> None:
-        """Now and then, drop abandoned uploads, and the old blobs of jobs that are not `known`."""
+    async def sweep(self, jobs: Callable[[], Mapping[str, tuple[str, ...]]]) -> None:
+        """Now and then, drop abandoned blobs. `jobs` is as in `Vault.sweep`."""
         if abs((now := time.time()) - self._swept) >= SWEEP / 10:
             self._swept = now
             with contextlib.suppress(Unavailable):
                 if self.store.due("sweep", SWEEP):
-                    self.vault.sweep(known, now - ABANDONED)
+                    await asyncio.to_thread(self.vault.sweep, jobs(), now - ABANDONED)
 
     def check_revoked(self, caller: Caller) -> None:
         revoked = self.revoked

@@ -9,8 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from tierfed.deploy.net.store import Store, insert_once
-from tierfed.privacy.wire import require
-from tierfed.protocol.signing import EPOCH_SIZE, WINDOW, Replays, Stale
+from tierfed.protocol.signing import EPOCH_SIZE, WINDOW, Replayed, Replays, Stale
 
 # A crash of the database empties both tables at once. So nonces need no disk: a new epoch outdates them.
 _META = sa.MetaData()
@@ -81,7 +80,8 @@ class SharedReplays(Replays):
             if self._store.read(_SPEND, row) or self._store.read(_SPENT, row):
                 return
             self._load(now)
-            require(epoch != self.epoch or time < self._floor, "The message is a replay.")
+            if epoch == self.epoch and time >= self._floor:
+                raise Replayed
         raise Stale("The message is too old, or was made before the server last started.")
 
     def _forget(self, floor: int) -> None:

@@ -132,9 +132,8 @@ class App:
             clock = {CLOCK_HEADER: f"{self._gate.replays.epoch.hex()} {int(time.time())}"}
             response = Response(errors.encode(error), error.status, clock, "application/json")
         if challenge is not None:
-            asked = challenge + headers.get(b"authorization", b"")
             answer = response.status_code, response.headers.get(CLOCK_HEADER, ""), response.body
-            response.headers[proofs.PROOF_HEADER] = proofs.prove(self._gate.keyring, asked, *answer)
+            response.headers[proofs.PROOF_HEADER] = proofs.prove(self._gate.keyring, challenge, *answer)
             response.headers["cache-control"] = "no-store, no-transform"
         named = (visit.route.method, visit.route.path) if visit.route else ("", "")
         for observe in self._observers:
@@ -148,6 +147,8 @@ class App:
             raw = raw[len(self.prefix) :]
         raw += b"?" + query if query else b""
         address = (scope.get("client") or ("",))[0]
+        if (challenge := headers.get(proofs.CHALLENGE_HEADER.encode())) is not None:
+            proofs.check_head(challenge, method, raw, headers)
         if (method, raw) == ("GET", b"/openapi.json"):
             self._gate.admit_stranger(address)
             return self.openapi()
@@ -161,13 +162,14 @@ class App:
         caller = stamp = None
         if route.roles:
             with _noting_refusals(host, address):
-                caller, stamp = await self._gate.admit(host, route, headers.get(b"authorization", b""), raw)
+                header, relayed = headers.get(b"authorization", b""), challenge is not None
+                caller, stamp = await self._gate.admit(host, route, header, raw, relayed=relayed)
         else:
             self._gate.admit_stranger(address)
         async with self._intake.body(receive, size) as body:
             visit.received = size
-            if challenge := headers.get(proofs.CHALLENGE_HEADER.encode()):
-                proofs.check_challenge(challenge, method, raw, body)
+            if challenge is not None:
+                proofs.check_body(challenge, body)
             if stamp:
                 try:
                     stamp.check_body(body)

@@ -56,9 +56,8 @@ class Intake:
 
 class _Trickled(StreamingResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.stream_response(
-            send
-        )  # The server drops what is sent after a disconnection, so none is watched for.
+        # The server drops what is sent after a disconnection, so none is watched for.
+        await self.stream_response(send)
 
 
 def binary_response(data: bytes | bytearray | memoryview, *, whole: bool = False) -> Response:

@@ -6,6 +6,7 @@ import random
 import ssl
 import time
 from collections.abc import Mapping
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 from tierfed.deploy.net import errors, proofs
@@ -79,23 +80,16 @@ class Dialler:
 
     def headers(self, method: str, target: str, body: bytes, on_behalf: bytes = b"") -> dict[str, str]:
         headers = {}
-        if self._web:  # Without this type, a platform may take the body for text and alter it.
-            headers = dict.fromkeys(("content-type", "accept"), "application/octet-stream")
-            headers[proofs.CHALLENGE_HEADER] = proofs.challenge(method, target.encode(), body)
-        if (keys := self._keyring) is None:
-            return headers
-        made = stamp(
-            keys.key,
-            keys.credential_bytes,
-            method,
-            target,
-            body,
-            recipient=self.recipient,
-            epoch=self._epoch,
-            now=self.now(),
-            on_behalf=on_behalf,
-        )
-        return headers | {"authorization": made.header()}
+        if keys := self._keyring:
+            where: dict[str, Any] = {"recipient": self.recipient, "epoch": self._epoch, "now": self.now()}
+            made = stamp(keys.key, keys.credential_bytes, method, target, body, **where, on_behalf=on_behalf)
+            headers["authorization"] = made.header()
+        if self._web:
+            signed = headers.get("authorization", "")
+            headers[proofs.CHALLENGE_HEADER] = proofs.challenge(method, target.encode(), body, signed)
+            # Without this type, a platform may take the body for text and alter it.
+            headers |= dict.fromkeys(("content-type", "accept"), "application/octet-stream")
+        return headers
 
     def _check_proof(self, asked: str, status: int, headers: Mapping[str, str], body: bytes) -> None:
         if (proof := headers.get(proofs.PROOF_HEADER)) is None:
@@ -111,9 +105,7 @@ class Dialler:
 
     def _result(self, sent: Mapping[str, str], status: int, headers: Mapping[str, str], body: bytes) -> bytes:
         if self._web:
-            self._check_proof(
-                sent[proofs.CHALLENGE_HEADER] + sent.get("authorization", ""), status, headers, body
-            )
+            self._check_proof(sent[proofs.CHALLENGE_HEADER], status, headers, body)
         if 200 <= status < 300:
             return body
         with contextlib.suppress(ValueError):

@@ -59,6 +59,10 @@ class NotFound(Rejected, status=404, code="not-found"):
     """There is no such route or thing."""
 
 
+class NoSuchJob(NotFound, InputError, status=404, code="no-such-job"):
+    """No job of that id was submitted."""
+
+
 class TooLarge(Rejected, status=413, code="too-large"):
     """The body is above the route's limit."""
 
@@ -73,6 +77,10 @@ class Busy(Unavailable, status=429, code="busy"):
 
 class DiskFull(Unavailable, status=507, code="disk-full"):
     """The server could not store the request, and has changed nothing."""
+
+
+class LostBlobs(Unavailable, status=503, code="lost-blobs"):
+    """A job's record names blobs that are not there."""
 
 
 class CutOff(Unavailable, status=503, code="cut-off"):

@@ -10,7 +10,7 @@ from tierfed.deploy.net.routes import Caller, Route
 from tierfed.deploy.trust.keyring import Keyring
 from tierfed.privacy.wire import Refused, require
 from tierfed.protocol.credentials import Credential, Expired, Role
-from tierfed.protocol.signing import Replays, Stale, Stamp
+from tierfed.protocol.signing import Replayed, Replays, Stale, Stamp
 
 
 class Host(Protocol):
@@ -46,7 +46,10 @@ class Gate:
         if not self._strangers.take(address, time.monotonic()):
             raise errors.Busy("Too many requests have come from this address. Try again shortly.")
 
-    async def admit(self, host: Host, route: Route, header: bytes, target: bytes) -> tuple[Caller, Stamp]:
+    async def admit(
+        self, host: Host, route: Route, header: bytes, target: bytes, *, relayed: bool
+    ) -> tuple[Caller, Stamp]:
+        """A platform may deliver a `relayed` request twice, and then its sender is told to sign again."""
         now = time.time()
         try:
             stamp = Stamp.parse(header)
@@ -61,6 +64,8 @@ class Gate:
             self.replays.accept(stamp.epoch, stamp.time, stamp.nonce, now)
         except Stale as error:
             raise errors.OutOfStep(str(error)) from None
+        except Replayed as error:
+            raise (errors.OutOfStep if relayed else errors.Unauthenticated)(str(error)) from None
         except Expired as error:
             raise errors.Lapsed(str(error)) from None
         except Refused as error:

@@ -1,9 +1,8 @@
 """Long byte strings, by job and name, which behave the same in a folder and in a bucket."""
 
 import re
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from tierfed.deploy.net.errors import BadRequest, NotFound, TooLarge
@@ -112,11 +111,6 @@ class Blobs(ABC):
         """Take a blob from other blobs, without moving its bytes where the store allows."""
         self.write(name, source.read(name))
 
-    def keep_only(self, wanted: Callable[[str], bool], *, older_than: float = 0) -> None:
-        """Delete the other blobs and their pieces. Those written in the last `older_than` seconds stay."""
-        before = time.time() - older_than if older_than else float("inf")
-        self.discard([item.key for item in self.items() if item.modified < before and not wanted(item.name)])
-
     def remove(self, name: str) -> None:
         self.discard([checked(name)])
 
@@ -139,18 +133,23 @@ class Vault(ABC):
         return self._at("_own")
 
     @abstractmethod
-    def jobs(self) -> Iterator[str]:
-        """Those that have blobs, and perhaps some that had."""
+    def stock(self) -> dict[str, list[Item]]:
+        """Every job's items, in one listing. It may name a job that has none left."""
 
-    def drop(self, job: str) -> None:
-        self.blobs(job).keep_only(lambda _: False)
+    def drop(self, job: str, items: list[Item]) -> None:
+        """Only what was listed goes, so an instance that is frozen here deletes nobody's later work."""
+        self.blobs(job).discard([item.key for item in items])
 
-    def sweep(self, known: Callable[[str], bool], before: float) -> None:
-        """Drop unfinished uploads, and jobs that are not `known`, to which nothing was added since `before`."""
-        for job in list(self.jobs()):
-            items = (blobs := self.blobs(job)).items()
-            live = {item.name for item in items if item.modified >= before and not item.whole}
-            if not known(job) and all(item.modified < before for item in items):
-                self.drop(job)
-            else:
-                blobs.discard([item.key for item in items if not item.whole and item.name not in live])
+    def sweep(self, jobs: Mapping[str, tuple[str, ...]], before: float) -> None:
+        """Drop unfinished uploads, and other jobs than `jobs`, to which nothing was added since `before`.
+
+        Each job comes with the starts of names that it has no more use for.
+        """
+        for job, items in self.stock().items():
+            live = {item.name for item in items if item.modified >= before}
+            if job not in jobs and not live:
+                self.drop(job, items)
+                continue
+            spent = (item for item in items if item.name.startswith(jobs.get(job, ())))
+            unfinished = (item for item in items if not item.whole and item.name not in live)
+            self.blobs(job).discard([item.key for item in {*spent, *unfinished}])

@@ -139,10 +139,10 @@ class Folder(Vault):
     def _at(self, place: str) -> Blobs:
         return FolderBlobs(self._root / place)
 
-    def jobs(self) -> Iterator[str]:
-        return (path.name for path in self._root.glob("*") if is_name(path.name))
+    def stock(self) -> dict[str, list[Item]]:
+        return {path.name: FolderBlobs(path).items() for path in self._root.glob("*") if is_name(path.name)}
 
-    def drop(self, job: str) -> None:
-        super().drop(job)
+    def drop(self, job: str, items: list[Item]) -> None:
+        super().drop(job, items)
         with contextlib.suppress(OSError):
             (self._root / job).rmdir()

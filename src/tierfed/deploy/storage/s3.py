@@ -122,10 +122,19 @@ class Bucket(Vault):
     def _at(self, place: str) -> Blobs:
         return _Objects(self, f"{self._root}/{place}/")
 
-    def jobs(self) -> Iterator[str]:
+    def under(self, prefix: str) -> list[Item]:
+        """The objects whose keys start so, each by the rest of its key."""
         with self.translated():
-            found = self.client.list_with_delimiter(self._root)["common_prefixes"]
-        return filter(is_name, (prefix.rstrip("/").rpartition("/")[2] for prefix in found))
+            listed = self.client.list(prefix.rstrip("/")).collect()
+        return [Item(one["path"].removeprefix(prefix), one["last_modified"].timestamp()) for one in listed]
+
+    def stock(self) -> dict[str, list[Item]]:
+        found: dict[str, list[Item]] = {}
+        for item in self.under(f"{self._root}/"):
+            job, _, key = item.key.partition("/")
+            if is_name(job):
+                found.setdefault(job, []).append(item._replace(key=key))
+        return found
 
 
 class _Objects(Blobs):
@@ -237,11 +246,7 @@ class _Objects(Blobs):
         return super().copy(name, source)
 
     def items(self) -> list[Item]:
-        with self._bucket.translated():
-            listed = self._client.list(self._prefix.rstrip("/")).collect()
-        return [
-            Item(one["path"].removeprefix(self._prefix), one["last_modified"].timestamp()) for one in listed
-        ]
+        return self._bucket.under(self._prefix)
 
     def _delete(self, keys: list[str]) -> None:
         if keys:

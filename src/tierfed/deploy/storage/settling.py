@@ -104,14 +104,15 @@ def open_vault(stores: Stores, space: Space, store: Store, *, move: bool = False
     mark = _AT_HOME if stores.blobs is None else mark_of(vault, make=local or paired is None)
     if mark and mark != paired and local and stores.blobs:
         home = Stores().vault(space)
-        whole = [(job, item.name) for job in home.jobs() for item in home.blobs(job).items() if item.whole]
+        stock = home.stock()
+        whole = [(job, item.name) for job, items in stock.items() for item in items if item.whole]
         if whole and not move:
             raise InputError(f"This server's blobs are in {home.name}, and not in --blobs. {_MOVE}")
         for job, name in whole:
             vault.blobs(job).write(name, home.blobs(job).read(name))
         store.set_fact(_VAULT, paired := mark)
-        for job in list(home.jobs()):
-            home.drop(job)
+        for job, items in stock.items():
+            home.drop(job, items)
     elif mark and paired is None:
         with store.write() as db:
             db.execute(insert_once(FACTS), {"key": _VAULT, "value": mark})

@@ -11,11 +11,9 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-import sqlalchemy as sa
-
 from tierfed.core.split_options import SPLIT_METHODS
-from tierfed.deploy.jobs.cloud_routes import job_of, status_of
-from tierfed.deploy.jobs.shelf import JOBS, StoredJob
+from tierfed.deploy.jobs.cloud_routes import job_of, status_of, statuses
+from tierfed.deploy.jobs.shelf import StoredJob
 from tierfed.deploy.members.cloud import Cloud
 from tierfed.deploy.net.errors import NotFound
 from tierfed.privacy import accounting
@@ -29,7 +27,6 @@ from tierfed.protocol.field.messages import Status
 from tierfed.protocol.rounds import most_invitations
 from tierfed.protocol.scene import AWAY, LOGGED, Curves, Doing, Scene
 
-_LISTED = 20
 _WAIT, _OLDEST = 3.0, 300.0  # Seconds: for a new scene, and the age of one that may stand in for it.
 _PAGES = 10  # Of a long history, read for one scene. Later scenes catch up.
 # A scene is reused for half a second, and for twenty times the CPU time that it took.
@@ -109,7 +106,8 @@ class Lookout:
         return made
 
     async def _look(self, wanted: str | None) -> Scene:
-        cloud, listed = self._cloud, await self._statuses()
+        cloud, listed = self._cloud, await statuses(self._cloud, self._ended)
+        self._ended = {id: status for id, status in listed.items() if status.state in ENDED}
         current = next((id for id, status in listed.items() if status.state not in ENDED), None)
         if (id := wanted or current or next(reversed(listed), None)) and id not in listed:
             raise NotFound("That is not one of the newest jobs.")
@@ -129,15 +127,6 @@ class Lookout:
             working = {seat.device for seat in job.course.task.seats} if job.course.task else set()
             found |= await self._job(job, status)
         return found | await asyncio.to_thread(self._members, directory, status, working)
-
-    async def _statuses(self) -> dict[str, Status]:
-        newest = sa.select(JOBS.c.id).order_by(JOBS.c.number.desc()).limit(_LISTED)
-        first = sa.select(JOBS.c.id).where(~JOBS.c.ended).order_by(JOBS.c.number).limit(1)
-        ids = [row.id for row in self._cloud.store.read(newest)][::-1]
-        ids[:0] = [row.id for row in self._cloud.store.read(first) if row.id not in ids]
-        listed = {id: self._ended.get(id) or await status_of(self._cloud, id, None) for id in ids}
-        self._ended = {id: status for id, status in listed.items() if status.state in ENDED}
-        return listed
 
     def _members(self, directory: Directory, status: Status | None, working: set[int]) -> Scene:
         members, places = self._cloud.registry.members(time.time()), self._cloud.locations()

@@ -24,6 +24,7 @@ from tierfed.protocol.field.patience import SILENCE, Wait
 from tierfed.protocol.field.sums import EncryptedSum, GroupSum, MaskedSum, PlainFormat, PlainSum, Sealed
 
 Silence = Callable[[int], float]
+_MOST_BYTES = 2**53 - 1  # Devices state some of them, and a result that counted more could not be sent.
 
 
 class Event(NamedTuple):
@@ -109,13 +110,8 @@ class Group:
 
 class EdgeStep:
     def __init__(self, edge: int, offer: Offer, task: Task, record: StepRecord) -> None:
-        self.offer, self.task, self.ask, self.record, self.job = (
-            offer,
-            task,
-            task.ask,
-            record,
-            offered_job(offer),
-        )
+        self.offer, self.task, self.record = offer, task, record
+        self.ask, self.job = task.ask, offered_job(offer)
         self.seats = {seat.device: seat for seat in task.seats}
         self.own = [seat.device for seat in task.seats if seat.edge == edge]
         self.turns = cuts.turns(self.ask, self.seats[self.own[0]])
@@ -194,8 +190,8 @@ class EdgeStep:
             broken=sorted({*record.broken, *(event.device for event in events if event.kind == "broken")}),
             slowest=max([record.slowest, *(group.slowest for group in groups)]),
             cut_off=record.cut_off or any(group.cut_off for group in groups),
-            bytes_up=record.bytes_up + sum(event.up for event in events),
-            bytes_down=record.bytes_down + sum(event.down for event in events),
+            bytes_up=min(record.bytes_up + sum(event.up for event in events), _MOST_BYTES),
+            bytes_down=min(record.bytes_down + sum(event.down for event in events), _MOST_BYTES),
         )
 
     def next_turn(self, record: StepRecord, silence: Silence, now: float) -> StepRecord:

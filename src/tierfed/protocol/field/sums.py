@@ -213,4 +213,5 @@ class MaskedSum(GroupSum):
     def result(self, devices: list[int], stored: Stored) -> list[Partial]:
         for device in self._server.missing:
             self._server.readd(Upload.from_bytes(stored(device)))
-        return [self._server.result()]
+        total = self._server.result()
+        return [total] if total.weight else []  # A sum of no weight has no mean.
