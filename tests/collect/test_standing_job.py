@@ -25,6 +25,7 @@ from tierfed.data.load import load
 from tierfed.data.partition import HOLDOUT
 from tierfed.deploy.device import kept
 from tierfed.deploy.device.holdings import OwnData
+from tierfed.deploy.jobs.operating import Jobs
 from tierfed.protocol.field import contest
 
 QUICK = {
@@ -99,6 +100,13 @@ def test_a_version_replaces_the_one_in_use_only_if_it_is_no_worse(sites):
     assert (sites.out / "current").resolve().name == "v2" and not (sites.out / "v3").exists()
     with pytest.raises(tierfed.InputError, match=r"has holdout 0\.2, not 0\.5"):
         sites.retrain(holdout=0.5)
+
+
+def test_it_goes_on_after_a_crash_just_before_a_job_was_submitted(sites, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Jobs, "submit", lambda *_: 1 / 0)
+        sites.retrain(versions=1)
+    assert sites.retrain(versions=1)["in_use"] == 1 and len(sites.federation.status()["jobs"]) == 1
 
 
 def test_it_stops_when_its_own_budget_or_the_sites_runs_out(sites):

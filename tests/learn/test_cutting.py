@@ -1,11 +1,9 @@
 """A cut model learns exactly what the whole one does, and a cut that cannot work says which can."""
 
-import io
-
 import numpy as np
 import pytest
 import torch
-from cuttable import MODELS, LongSkip, Tied, built, layers, narrow_resnet
+from cuttable import MODELS, LongSkip, Tied, built, narrow_resnet
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import fleet
@@ -52,7 +50,8 @@ def test_every_cut_and_every_pair_of_cuts_trains_as_the_whole_model(factory):
     assert len(forms) >= 3
     for cut, back in forms:
         team = Team(Job(back_cut=back), setting, cutter, cut, Traffic())
-        assert sorted([*team.own, *team.edge]) == list(range(network.size))
+        served = cutter.parts(*filter(None, (cut, back)))[1]
+        assert sorted([*team.own, *served.places]) == list(range(network.size))
         end, loss = team.train(start, shards, 0, task.keys(0, device), 1, 0.1, None)
         np.testing.assert_allclose(
             end - start, whole.updates[0], rtol=1e-6, atol=1e-9, err_msg=f"{cut}, {back}"
@@ -145,22 +144,6 @@ def test_a_model_that_tracing_would_change_is_refused(between):
 
 def test_a_view_is_not_parted_from_the_tensor_that_later_changes_it():
     assert names(Odd(_view_changed_later)) == ["first"]
-
-
-@pytest.mark.parametrize("recipe", [SGD, Recipe(0, 6, "adam", weight_decay=0.1)], ids=["sgd", "adam"])
-def test_the_edges_half_goes_on_elsewhere_from_saved_arrays(recipe):
-    network, rng = Network(built(layers)), np.random.default_rng(0)
-    back = Cutter(network, ROWS).parts("0")[1]
-    batches = [(rng.normal(size=(6, 8)), rng.integers(3, size=6), derive(step)) for step in range(4)]
-    staying, arriving = Stage(back, recipe), Stage(back, recipe)
-    staying.begin(network.read()[back.places], 0.1)
-    for batch in batches[:2]:
-        staying.learn(*batch)
-    np.savez(file := io.BytesIO(), **staying.state())
-    arriving.restore(np.load(io.BytesIO(file.getvalue())), 0.1)
-    for batch in batches[2:]:
-        np.testing.assert_array_equal(arriving.learn(*batch)[1], staying.learn(*batch)[1])
-    np.testing.assert_array_equal(arriving.weights(), staying.weights())
 
 
 def test_a_half_precision_part_keeps_steps_too_small_for_it():

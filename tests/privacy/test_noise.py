@@ -14,7 +14,7 @@ from scipy import stats
 
 from tierfed.core.errors import InputError
 from tierfed.privacy import noise
-from tierfed.privacy.noise import clip_rows, gaussian, grid, noised, poisson_sample
+from tierfed.privacy.noise import clip_rows, grid, noised, poisson_sample
 
 
 def assert_count(found, trials, chance):
@@ -22,14 +22,14 @@ def assert_count(found, trials, chance):
 
 
 def test_the_noise_is_normal_into_its_tails():
-    values = gaussian((2001, 2001), 3.0)
+    values, step = noised(np.zeros((2001, 2001), np.float32), 3.0), grid(3.0)
     assert values.dtype == np.float32 and values.shape == (2001, 2001)
-    for point in np.arange(-4.5, 4.6, 0.5):
-        assert_count((values < 3 * point).sum(), values.size, stats.norm.cdf(point))
+    for point in 3 * np.arange(-4.5, 4.6, 0.5) + step / 2:
+        assert_count((values < point).sum(), values.size, stats.norm.cdf(point / 3))
 
 
 def test_values_are_independent_even_within_a_pair():
-    values = gaussian(1 << 20, 1.0).astype(float)
+    values = noised(np.zeros(1 << 20), 1.0)
     for series in (values, np.abs(values) - math.sqrt(2 / math.pi)):
         correlations = np.fft.irfft(np.abs(np.fft.rfft(series)) ** 2)
         assert np.abs(correlations[1:]).max() < 0.02 * correlations[0]
@@ -49,18 +49,18 @@ def test_the_tail_has_no_end():
 
 def test_threads_do_not_repeat_each_other():
     with ThreadPoolExecutor(4) as pool:
-        assert len(set(pool.map(lambda _: gaussian(64, 1.0).tobytes(), range(100)))) == 100
+        assert len(set(pool.map(lambda _: noised(np.zeros(64), 1.0).tobytes(), range(100)))) == 100
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 def test_neither_a_seed_nor_a_fork_repeats_it():
     script = """
 import os, random, numpy
-from tierfed.privacy.noise import gaussian, poisson_sample
-gaussian(8, 1.0)
+from tierfed.privacy.noise import noised, poisson_sample
+noised(numpy.zeros(8), 1.0)
 child = os.fork()
 random.seed(0), numpy.random.seed(0)
-os.write(1, f"{gaussian(8, 1.0).tobytes().hex()} {poisson_sample(99, 0.5).tobytes().hex()} ".encode())
+os.write(1, f"{noised(numpy.zeros(8), 1.0).tobytes().hex()} {poisson_sample(99, 0.5).tobytes().hex()} ".encode())
 child and os.wait()
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
@@ -123,9 +123,8 @@ def test_clipping_keeps_the_direction_and_never_passes_the_bound(vectors, bound)
 @pytest.mark.parametrize("bad", [-1.0, math.nan, math.inf])
 def test_bad_settings_are_refused(bad):
     ones = np.ones((1, 1))
-    for call in (gaussian, poisson_sample):
-        with pytest.raises(InputError):
-            call(1, bad)
+    with pytest.raises(InputError):
+        poisson_sample(1, bad)
     for call in (noised, clip_rows):
         for setting in (bad, 0.0):
             with pytest.raises(InputError):

@@ -46,6 +46,25 @@ def test_every_group_has_one_cut_and_enough_members_and_nobody_gets_more_than_it
 
 
 @given(FLEETS)
+def test_statistics_of_a_device_with_the_whole_model_are_masked_only_among_its_like(fleet):
+    job, (edges, wishes) = (
+        Job(method="splitfed", engine="field"),
+        (dict(enumerate(c)) for c in zip(*fleet, strict=True)),
+    )
+    seats = [Seat(slot=0, **seat) for seat in cuts.seating(job, OFFER, edges, wishes, statistics=True)]
+    task, cut_of = (
+        Task(ask=ASK.model_copy(update={"kind": "census"}), seats=seats, patience=1),
+        {s.device: s.cut for s in seats},
+    )
+    at_edges = [
+        [seat.device for seat in seats if seat.edge == edge] for edge in {seat.edge for seat in seats}
+    ]
+    groups = [group for own in at_edges for group in cuts.edge_groups(job, task, own, own, 0)]
+    assert sum(map(len, groups)) == len(fleet)
+    assert all(len(group) >= 3 and len({cut_of[device] for device in group}) == 1 for group in groups)
+
+
+@given(FLEETS)
 def test_in_a_relay_each_device_at_an_edge_has_one_turn_in_the_order_of_slots(fleet):
     job = Job(method="split", engine="field")
     task, _ = seated(job, fleet)

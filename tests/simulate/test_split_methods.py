@@ -237,7 +237,7 @@ def test_a_private_run_pays_once_for_any_number_of_passes_and_never_trains_the_f
     assert (spent["noise_multiplier"], 1, 1) in rows
     assert_same(result.model[:4], net()[:4], 0)
     assert not np.allclose(flat(result.model[4]), flat(net()[4]))
-    assert all("loss" not in record for record in result.history)
+    assert all("loss" not in record and record["devices"] == 3 for record in result.history)
     assert any("expect a poor model" in event.text for event in told if isinstance(event, Notice))
 
 

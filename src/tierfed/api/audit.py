@@ -1,10 +1,7 @@
 """`tierfed.audit`: what a curious server could learn from a finished run's job. It only reads the run."""
 
 import os
-import sqlite3
-import tempfile
 from collections.abc import Callable
-from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -22,6 +19,7 @@ from tierfed.core.survey import Survey
 from tierfed.data.fleet import Fleet, Shards
 from tierfed.data.load import Loaded
 from tierfed.data.schema import Schema
+from tierfed.deploy.trust.files import write_private
 from tierfed.learn.audit import membership
 from tierfed.learn.audit.inversion import Inapplicable
 from tierfed.learn.inference import TorchPredictor
@@ -34,6 +32,7 @@ from tierfed.learn.sources import as_source, as_sources
 from tierfed.learn.step import Objective
 from tierfed.privacy.activations import Release
 from tierfed.privacy.ledger import default_path
+from tierfed.privacy.ledger_file import charged_with
 from tierfed.report import audit as report
 from tierfed.simulate.audit import CuriousServer
 from tierfed.simulate.inputs import read_data
@@ -96,7 +95,7 @@ def audit(
             "page": None if out is None else str(out),
         }
     if out is not None:
-        _write_privately(Path(out), report.render(result))
+        write_private(Path(out), report.render(result).encode())
     return result
 
 
@@ -105,17 +104,6 @@ def _check_out(out: Path) -> None:
         raise InputError(f"Cannot write the audit to {out}. Name an .html file in a folder that exists.")
     if out.name == runs.REPORT and (out.parent / runs.JOB).exists():
         raise InputError(f"{out} is a run's own report, which an audit never changes. Choose another out.")
-
-
-def _write_privately(path: Path, text: str) -> None:
-    """The file is its owner's alone from the first byte, whatever was there before."""
-    handle, scratch = tempfile.mkstemp(dir=path.parent, prefix=".audit-")
-    try:
-        with os.fdopen(handle, "w", encoding="utf-8") as file:
-            file.write(text)
-        Path(scratch).replace(path)
-    finally:
-        Path(scratch).unlink(missing_ok=True)
 
 
 def _load(
@@ -145,7 +133,7 @@ def _check_data(job: Job, summary: dict[str, Any], loaded: Loaded) -> list[str]:
             raise InputError(f"{_CHANGED}, in the same order.")
         return []
     # A digest would give away a private run's rows, so only the ledger knows them.
-    if job.unit and (charged := _charged(summary["privacy"]["noise_multiplier"])):
+    if job.unit and (charged := charged_with(default_path(), summary["privacy"]["noise_multiplier"])):
         if not charged.issuperset(loaded.fingerprints):
             raise InputError(f"{_CHANGED}, and set TIERFED_HOME as it was for the run.")
         return []
@@ -165,14 +153,6 @@ def _check_loss(job: Job, summary: dict[str, Any], fleet: Fleet, predictor: Torc
         f"Warning: the model's loss is {found:.4g} here, and was {stored:.4g} in the run, so this audit may "
         "mislead. Give the same loss, model and test data as to train."
     ]
-
-
-def _charged(noise: float) -> set[str]:
-    """The data sets that paid for uploads with this noise. `Ledger` would open the file for writing."""
-    address = f"{default_path().resolve().as_uri()}?mode=ro"
-    with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as ledger:
-        return {name for (name,) in ledger.execute("SELECT dataset FROM spent WHERE noise = ?", (noise,))}
-    return set()
 
 
 def _starting_model(job: Job, saved: SavedModel, model: Any) -> Network | None:

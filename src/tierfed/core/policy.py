@@ -91,11 +91,12 @@ def _of_splitting(job: Job) -> str:
         return (
             "It will also send the edge keyed hashes of its ids, and learn which of those the other parties have. "
             "Each row's activations, and its label if that is here, go IN THE CLEAR to the edge, which may rebuild "
-            "the row from them. The other parties get gradients, which can give a label away."
+            "the row from them. The other parties get gradients, which can give a label away. The cloud gets its "
+            "layers too."
         )
     what = "activations and their gradients" if job.method == "u-split" else "activations and label"
     risk = "rebuild rows, and guess labels," if job.method == "u-split" else "rebuild rows"
-    when = "Unless it is given the whole model, it" if job.cut == "auto" else "It"
+    when = "Whenever the cloud gives it a cut, whatever it asked for, it" if job.cut == "auto" else "It"
     relay = " The next device gets its layers as it leaves them." if job.method == "split" else ""
     return (
         f"{when} will also send each row's {what} IN THE CLEAR to the edge, which may {risk} from them. So "

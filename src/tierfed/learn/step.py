@@ -68,11 +68,6 @@ class Descent:
         self._second = [torch.zeros_like(w) for w in weights] if adam else []
         self._count = torch.zeros((), device=weights[0].device)
 
-    @property
-    def memory(self) -> list[Tensor]:
-        """All that it remembers besides the weights. Writing to these restores it."""
-        return [self._count, *self._first, *self._second, *self._start]
-
     def narrow(self, devices: int) -> None:
         """Go on with only the first `devices` of a stack. The others have run out of rows."""
         self.weights, self._drift, self._start, self._first, self._second = (

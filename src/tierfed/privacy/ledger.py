@@ -12,11 +12,9 @@ import json
 import math
 import os
 import secrets
-import sqlite3
-import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal, Self, TypeAlias, get_args
@@ -27,27 +25,10 @@ from filelock import FileLock, Timeout
 from tierfed.core.errors import InputError, TierfedError
 from tierfed.privacy import accounting
 from tierfed.privacy.accounting import Charge, check_budget, merged
+from tierfed.privacy.ledger_file import LedgerFile
 
 Unit: TypeAlias = Literal["record", "device"]
 _Counts: TypeAlias = Counter[tuple[float, float]]  # Releases by (noise, rate).
-
-_FORMAT = 1
-_APPLICATION = int.from_bytes(b"tfpl")
-_SCHEMA = (
-    """CREATE TABLE spent (
-        dataset TEXT, unit TEXT, job TEXT, noise REAL, rate REAL, device INTEGER, count INTEGER NOT NULL,
-        PRIMARY KEY (dataset, unit, job, noise, rate, device)) WITHOUT ROWID""",
-    "CREATE INDEX spent_by_job ON spent (job)",
-    """CREATE TABLE holds (
-        job TEXT, unit TEXT, dataset TEXT, owner TEXT, plan TEXT NOT NULL, epsilon REAL, delta REAL,
-        PRIMARY KEY (job, unit, dataset, owner)) WITHOUT ROWID""",
-    "CREATE INDEX holds_by_dataset ON holds (dataset, unit)",
-    """CREATE TABLE budgets (
-        dataset TEXT, unit TEXT, epsilon REAL NOT NULL, delta REAL NOT NULL,
-        PRIMARY KEY (dataset, unit)) WITHOUT ROWID""",
-    f"PRAGMA application_id = {_APPLICATION}",
-    f"PRAGMA user_version = {_FORMAT}",
-)
 
 
 class BudgetSpent(TierfedError):
@@ -59,7 +40,7 @@ def default_path() -> Path:
     return Path(home).expanduser() / "ledger.sqlite"
 
 
-class Ledger:
+class Ledger(LedgerFile):
     """A ledger in the file at `path`, or in memory. Threads may share one; each process opens its own.
 
     >>> with Ledger(None) as ledger:
@@ -70,24 +51,9 @@ class Ledger:
     """
 
     def __init__(self, path: Path | None) -> None:
-        self.path = path and path.resolve()
+        super().__init__(path)
         self._owner = secrets.token_hex(8)
         self._alive: FileLock | None = None
-        self._mutex = threading.Lock()
-        with self._explained():
-            if self.path:
-                self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                # Closing a file that SQLite has open elsewhere in this process would drop its locks.
-                with suppress(FileExistsError):
-                    self.path.touch(mode=0o600, exist_ok=False)
-            self._db = sqlite3.connect(
-                self.path or ":memory:", timeout=120, isolation_level=None, check_same_thread=False
-            )
-            # A rollback journal also works in a home folder on a network, which a write-ahead log does not.
-            for setting in ("journal_mode = TRUNCATE", "synchronous = FULL", "fullfsync = ON"):
-                self._db.execute(f"PRAGMA {setting}")
-        with self._transaction():
-            self._prepare()
 
     def approve(
         self,
@@ -167,6 +133,23 @@ class Ledger:
         with self._transaction():
             devices = self._devices("job = ?", job)
         return _worst(devices, delta)
+
+    def payers(self, job: str, fingerprint: str) -> set[int]:
+        """The devices that have charged `job` to a data set."""
+        query = "SELECT device FROM spent WHERE job = ? AND dataset = ?"
+        with self._transaction():
+            return {device for (device,) in self._db.execute(query, (job, fingerprint))}
+
+    def remember(self, fingerprint: str, place: Path) -> None:
+        """Unless the file at `place` has an account already, make this one pay for all that it will hold."""
+        with self._transaction():
+            self._db.execute("INSERT OR IGNORE INTO places VALUES (?, ?)", (_key(place), fingerprint))
+
+    def accounts(self, fingerprint: str, place: Path | None) -> list[str]:
+        """A data set, and any other that was remembered at its `place`: a file that grows keeps its old rows."""
+        query = "SELECT dataset FROM places WHERE path = ? AND dataset != ?"
+        with self._transaction():
+            return [fingerprint, *(first for (first,) in self._db.execute(query, (_key(place), fingerprint)))]
 
     def lifetime(self, fingerprint: str, unit: Unit, delta: float) -> float:
         """The epsilon that all jobs together have cost a data set."""
@@ -293,35 +276,10 @@ class Ledger:
                     self._db.execute("DELETE FROM holds WHERE owner = ?", (owner,))
                 Path(lock.lock_file).unlink(missing_ok=True)
 
-    def _prepare(self) -> None:
-        application, version, tables = self._db.execute(
-            "SELECT *, (SELECT COUNT(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-        ).fetchone()
-        if not tables:
-            for statement in _SCHEMA:
-                self._db.execute(statement)
-        elif application != _APPLICATION:
-            raise InputError(f"{self.path} is not a privacy ledger. Move it, or set TIERFED_HOME elsewhere.")
-        elif version != _FORMAT:
-            raise InputError(
-                f"The privacy ledger {self.path} has the newer format {version}. Upgrade tierfed."
-            )
 
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with self._mutex, self._explained(), self._db:
-            self._db.execute("BEGIN IMMEDIATE")
-            yield
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.Error, OSError) as error:
-            raise TierfedError(
-                f"The privacy ledger {self.path} cannot be used ({error}), so nothing may be released. Check "
-                "the disk and the file's permissions, or restore a copy. Deleting it forgets what was spent."
-            ) from error
+def _key(place: Path | None) -> bytes | None:
+    """A link keeps its account when it is pointed at a newer file."""
+    return None if place is None else os.fsencode(place.parent.resolve() / place.name)
 
 
 def _check(unit: str, epsilon: float, delta: float) -> None:

@@ -63,16 +63,6 @@ class _Stream:
             yield slice(start, start + size), block[:size]
 
 
-def gaussian(shape: int | tuple[int, ...], std: float) -> NDArray[np.float32]:
-    """Secure normal noise. To release a value, use `noised`, which also hides the sum's low bits."""
-    step = grid(std)
-    noise = np.empty(shape, np.float32)
-    flat = noise.reshape(-1)
-    for where, block in _Stream().normal_blocks(flat.size, std / step):
-        np.multiply(block, step, out=flat[where])
-    return noise
-
-
 def grid(std: float) -> float:
     """The spacing of `noised` values: the power of two in (std / 128, std / 64]."""
     if not 1e-30 <= std <= 1e30:

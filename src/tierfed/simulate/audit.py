@@ -58,6 +58,10 @@ def usable(shards: Shards, rows: Ids) -> Ids:
     return kept
 
 
+def flat(shards: Shards, rows: Ids) -> Rows:
+    return Rows(shards.x[rows].reshape(len(rows), -1).astype(np.float64), classes_of(shards.y[rows]))
+
+
 def with_outside(train: Shards, outside: Shards | None, notes: list[str]) -> tuple[Shards, Shards]:
     """Rows to train on, and rows that no device trains on."""
     if outside is not None and len(outside.rows) >= FEWEST_ROWS:
@@ -105,7 +109,7 @@ class CuriousServer:
         rows = usable(outside, self._rng.permutation(outside.rows)[: self._most])
         if len(rows) < 4:
             raise Inapplicable("there are too few rows to tell a reconstruction from a guess")
-        self._judge = Judge(self._flat(outside, rows), pictures=is_picture(train.x.shape[1:]))
+        self._judge = Judge(flat(outside, rows), pictures=is_picture(train.x.shape[1:]))
         self._inverter = Inverter(network, objective, outside.x[rows[::2]])
         self._work = max(self._inverter.work, _LEAST_ROW_WORK)
         self._sought = int(np.clip(_MATCHING_WORK / self._work / 120, _FEW, 64))
@@ -154,7 +158,7 @@ class CuriousServer:
         rows, owners = rows[finite], np.repeat(np.arange(len(shards)), shards.sizes)[: len(rows)][finite]
         if not len(rows):
             raise Inapplicable("a device has no row of finite numbers")
-        targets, attempts = self._flat(shards, rows), {}
+        targets, attempts = flat(shards, rows), {}
         for view in ("unprotected", "protected")[: 1 + self.protected]:
             summed = scene.summed if view == "protected" else 1
             sight, in_each = self._sight(scene, summed, protected=view == "protected")
@@ -175,10 +179,6 @@ class CuriousServer:
     @property
     def _survivors(self) -> int:
         return threshold(len(self._group), self._job.min_group)
-
-    @staticmethod
-    def _flat(shards: Shards, rows: Ids) -> Rows:
-        return Rows(shards.x[rows].reshape(len(rows), -1).astype(np.float64), classes_of(shards.y[rows]))
 
     def _best_attempt(self, sight: Sight, targets: Rows, updates: Ids) -> Attempt:
         """`updates` says which update each target was in."""

@@ -84,7 +84,9 @@ class Channel:
     def pay(self, charge: Charge, groups: list[Group], devices: Ids | None = None) -> Floats:
         """Charge `devices`, or all, and return every device's noise multiplier."""
         assert self.guard
-        self.guard.pay(charge, devices.tolist() if devices is not None and self._job.federated else None)
+        self.guard.pay(
+            charge, devices=devices.tolist() if devices is not None and self._job.federated else None
+        )
         multipliers = np.zeros(len(self.edge_of))
         for group in groups:
             multipliers[group.devices] = self.guard.budget.multiplier(charge, len(group.devices))

@@ -14,10 +14,11 @@ from tierfed.core.runs import RunFolder
 from tierfed.data.identity import identities
 from tierfed.data.load import Loaded, load
 from tierfed.data.schema import Schema
+from tierfed.data.sources import path_of
 from tierfed.learn.saved import SavedModel
 from tierfed.learn.starting import starting_point
 from tierfed.learn.step import Loss
-from tierfed.privacy.guard import check_lifetime_budgets, lifetime_budgets
+from tierfed.privacy.guard import Places, check_lifetime_budgets, check_records, lifetime_budgets
 from tierfed.privacy.ledger import default_path
 from tierfed.protocol.agreement import Terms
 
@@ -59,16 +60,20 @@ class Inputs:
         self.job, self.architecture, self.network = starting_point(
             job, self.loaded.schema, given.model, start
         )
-        self._budgets = lifetime_budgets(default_path(), self._identities)
+        self._budgets = lifetime_budgets(default_path(), self.places)
         check_lifetime_budgets(job, self._budgets)
+        if self._budgets:
+            check_records(job, self.loaded.schema)
         if job.unit:
             self._check_private()
 
-    def _identities(self) -> list[str]:
+    def places(self) -> Places:
         sources = self._given.sources
         if self.joined:
-            return [name for source in sources for name in identities([source], self.job)]
-        return self.loaded.fingerprints if self.job.unit else identities(sources, self.job)
+            names = [name for source in sources for name in identities([source], self.job)]
+        else:
+            names = self.loaded.fingerprints if self.job.unit else identities(sources, self.job)
+        return dict.fromkeys(names) | dict(zip(names, map(path_of, sources), strict=False))
 
     @property
     def ledger(self) -> Path | None:

@@ -149,7 +149,8 @@ def _guard(inputs: Inputs, earlier: Settled | None) -> Guard:
     fingerprints, devices = inputs.loaded.fingerprints, len(inputs.loaded.fleet.names)
     budget = Budget.of(inputs.job, earlier.terms.whole_noise if earlier else None)
     holders = fingerprints if len(fingerprints) > 1 else fingerprints * devices
-    return Guard(budget, dict(enumerate(holders)), inputs.ledger, earlier.privacy_id if earlier else None)
+    id = earlier.privacy_id if earlier else None
+    return Guard(budget, dict(enumerate(holders)), inputs.ledger, id, inputs.places())
 
 
 def _digests(loaded: Loaded, guard: Guard | None) -> list[str]:

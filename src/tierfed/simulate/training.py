@@ -78,7 +78,8 @@ class _Run:
         self._journal, self._told = header.journal, len(header.journal.notices)
         vars(self._parts.channel.traffic).update(vars(header.traffic))
         self._history = self._folder.rewind(self._journal.rounds)
-        if self._private and not self._journal.over(self._job):
+        guard = self._parts.channel.guard
+        if guard and guard.budget.upload and not self._journal.over(self._job):
             # Its noise is gone but may have been paid for. Doing it again would leave too little for the rest.
             self._record(
                 Facts(why_unchanged="it was cut off, and its privacy budget cannot be spent twice"), 0.0

@@ -6,6 +6,7 @@ import numpy as np
 
 from tierfed.core.arrays import Floats, Ids
 from tierfed.data.fleet import Fleet
+from tierfed.deploy.device.bounding import by_unit
 from tierfed.learn.scoring import Predictor, pieces
 from tierfed.privacy.wire import Buffer, digest, require
 from tierfed.protocol.field import contest
@@ -25,15 +26,21 @@ def comparison(
     """The tally, its rows and its sensitivity."""
     old, unit, x, y = first_weights(briefing.offer, fetch), briefing.job.unit, fleet.train.x, fleet.train.y
 
+    def losses(weights: Floats, rows: Ids) -> Floats:
+        """Each batch's summed loss, and the rows in that."""
+        loaded = predictor.load(weights)
+
+        def loss(batch: Ids) -> tuple[float, int]:
+            return loaded.outputs_and_loss(x[batch], y[batch])[1:]
+
+        if unit is None:
+            return np.reshape([*map(loss, pieces(x, rows))], (-1, 2))
+        return np.reshape([found or (0.0, 0) for found in by_unit(loss, fleet.train, rows, unit)], (-1, 2))
+
     def tally(rows: Ids) -> Floats:
-        # A plan might mix rows, and then one record could change every answer in its batch.
-        batches = list(rows[:, None] if unit == "record" else pieces(x, rows))
-
-        def marks(weights: Floats) -> Floats:
-            loaded = predictor.load(weights)
-            return np.array([loaded.outputs_and_loss(x[b], y[b])[1:] for b in batches], float).reshape(-1, 2)
-
-        before, after = marks(old), marks(new)
-        return contest.tally(before[:, 0], after[:, 0], before[:, 1], private=unit is not None)
+        before, after = losses(old, rows), losses(new, rows)
+        return contest.tally(
+            before[:, 0], after[:, 0], np.minimum(before[:, 1], after[:, 1]), private=unit is not None
+        )
 
     return tally, fleet.holdout.rows if fleet.holdout else np.zeros(0, np.int64), contest.SENSITIVITY

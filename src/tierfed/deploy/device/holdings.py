@@ -4,21 +4,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
-
 from tierfed.core.data_options import ReadOptions
 from tierfed.core.job import Job
 from tierfed.core.stored import restore, store
-from tierfed.data.fleet import Fleet, Shards
+from tierfed.data.fleet import Fleet
 from tierfed.data.load import Loaded
+from tierfed.data.packing import packed_rows, unpacked_rows
 from tierfed.data.schema import Schema
-from tierfed.data.windows import packed, unpacked
+from tierfed.data.sources import path_of
 from tierfed.learn.plans.reading import identity_apart, load_apart
-
-_ROLES = ("train", "validation", "holdout")
 
 
 class Holdings(Protocol):
+    @property
+    def place(self) -> Path | None:
+        """The owner's file or folder, if there is one."""
+
     def load(self, job: Job, schema: Schema) -> Loaded:
         """One device's rows."""
 
@@ -34,6 +35,10 @@ class OwnData:
     source: Any
     reading: ReadOptions  # How this site's file is written, which the job cannot know.
     by_lot: bool = False
+
+    @property
+    def place(self) -> Path | None:
+        return path_of(self.source)
 
     def load(self, job: Job, schema: Schema) -> Loaded:
         local = {"devices": 1, "partition": "iid"} | self.reading.model_dump(exclude_unset=True)
@@ -53,20 +58,18 @@ class DealtShard:
 
     path: Path
 
-    def write(self, fleet: Fleet, device: int, identity: str) -> None:
-        held = [(s.of(device) if (s := getattr(fleet, role)) else np.zeros(0, np.int64)) for role in _ROLES]
-        rows = np.concatenate(held)
-        arrays = packed(fleet.train.x, rows) | {"y": fleet.train.y[rows]}
-        store(self.path, arrays, {"sizes": [len(part) for part in held], "identity": identity})
+    def write(self, fleet: Fleet, device: int, identity: str, place: Path | None = None) -> None:
+        arrays, sizes = packed_rows(fleet, device)
+        header = {"sizes": sizes, "identity": identity, "place": place and str(place.absolute())}
+        store(self.path, arrays, header)
+
+    @property
+    def place(self) -> Path | None:
+        return path_of(restore(self.path)[1].get("place"))
 
     def load(self, job: Job, schema: Schema) -> Loaded:
         arrays, header = restore(self.path)
-        parts = np.split(np.arange(len(arrays["y"])), np.cumsum(header["sizes"])[:-1])
-        x = unpacked(arrays)
-        train, validation, holdout = (
-            Shards(x, arrays["y"], rows, np.array([0, len(rows)])) for rows in parts
-        )
-        return Loaded(schema, Fleet([""], train, validation, holdout, None), [], list)
+        return Loaded(schema, unpacked_rows(arrays, header["sizes"]), [], list)
 
     def identity(self) -> str:
         return str(restore(self.path)[1]["identity"])

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
+import numpy as np
+
 from tierfed.core.arrays import Floats
 from tierfed.core.errors import InputError
 from tierfed.core.job import Job
@@ -44,6 +46,9 @@ class PlanLearner:
         if not fits or (job.unit and plan.changes_buffers):
             plan.close()
             raise InputError("The plan does not fit its offer, or keeps statistics that would get no noise.")
+        if job.unit == "device":  # A failure on real rows must be kept quiet, so find the plain ones now.
+            with plan.holding(np.zeros(plan.size, plan.dtype)) as sandbox:
+                sandbox.ask("rehearse")
 
     def executor(self, shards: Shards, recipe: Recipe, shifts: Floats | None) -> Executor:
         return PlanExecutor(self._plan, shards, recipe, shifts, pinned=self._pinned)

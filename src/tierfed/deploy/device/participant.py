@@ -17,15 +17,15 @@ from tierfed.core.methods import Method, method_class
 from tierfed.core.policy import Policy
 from tierfed.core.work import Assignment, Executor
 from tierfed.data.fleet import Fleet, Shards
+from tierfed.deploy.device.bounding import bounded_tally, trained_or_not
 from tierfed.deploy.device.comparing import comparison
 from tierfed.deploy.device.holdings import Holdings
 from tierfed.deploy.device.kept import keep
 from tierfed.deploy.device.learner import Learner, learner_for
 from tierfed.deploy.device.personal import personalise
+from tierfed.deploy.device.spending import guarded
 from tierfed.deploy.trust.files import write_private
 from tierfed.learn.scoring import tally_rows
-from tierfed.privacy.guard import Guard, check_lifetime_budgets, lifetime_budgets
-from tierfed.privacy.ledger import BudgetSpent, default_path
 from tierfed.privacy.wire import Buffer, Refused, require
 from tierfed.protocol.agreement import census_tally
 from tierfed.protocol.field import contest, exams
@@ -64,18 +64,8 @@ class Participant:
         self.notices = self._loaded.notices
         if not (job.unit or len(self._loaded.fleet.train.rows)):
             raise InputError("This device has no rows to train on.")
-        check_lifetime_budgets(job, lifetime_budgets(default_path(), lambda: [holdings.identity()]))
         with ExitStack() as stack:
-            self._guard = None
-            if budget := self.briefing.budget:
-                self._guard = stack.enter_context(
-                    Guard(budget, {device: holdings.identity()}, default_path(), offer.id)
-                )
-                if not self._guard.spent:
-                    try:
-                        self._guard.check_affordable()
-                    except InputError as error:
-                        raise BudgetSpent(str(error)) from error
+            self._guard = stack.enter_context(guarded(self.briefing, device, holdings, policy))
             self._learner = learner or learner_for(offer, job, schema, policy, fetch)
             stack.callback(self._learner.close)
             self.close = stack.pop_all().close
@@ -196,19 +186,23 @@ class Participant:
         )
         assert weights is not None and own is not None
         questions: list[tuple[Tally, Ids, float]] = []
-        # A plan might mix rows, and then one record could change every answer in its batch.
-        singly = briefing.job.unit == "record"
         for exam in ask.exams:
             shards: Shards = getattr(self._fleet, exam.rows) or replace(self._fleet.train, rows=_NOBODY)
             marking = exams.marking(briefing, exam, ask.threshold)
-
+            sensitivity = marking.sensitivity(briefing.offer.label_shape)
             model = own if exam.scores == "personal" else weights
-            tally = partial(self._tally, model, marking, shards, singly)
-            questions.append((tally, shards.rows, marking.sensitivity(briefing.offer.label_shape)))
+            questions.append(
+                (partial(self._tally, model, marking, shards, sensitivity), shards.rows, sensitivity)
+            )
         return questions
 
-    def _tally(self, model: Floats, marking: Marking, shards: Shards, singly: bool, rows: Ids) -> Floats:
-        return tally_rows(self._learner.predictor.load(model), marking, shards, rows, singly=singly)
+    def _tally(
+        self, model: Floats, marking: Marking, shards: Shards, sensitivity: float, rows: Ids
+    ) -> Floats:
+        predictor = self._learner.predictor.load(model)
+        if unit := self.briefing.job.unit:
+            return bounded_tally(predictor, marking, shards, unit, sensitivity, rows)
+        return tally_rows(predictor, marking, shards, rows)
 
     def _train(self, work: Work, weights: Floats, multiplier: float) -> Floats:
         job, offer, ask, method = self.briefing.job, self.briefing.offer, work.ask, self._method
@@ -223,8 +217,10 @@ class Participant:
         assignment = Assignment(
             _ME, weights[None], _ME, turn, job.local_epochs, lr, drift, slot=work.seat.slot
         )
-        (trained,) = self._executor.train(assignment)
-        noise = np.array([multiplier]) if job.unit == "device" else None
+        if job.unit == "device":
+            trained, noise = trained_or_not(self._executor, assignment), np.array([multiplier])
+        else:
+            (trained,), noise = self._executor.train(assignment), None
         layout = Layout.of(method, offer.trainable, offer.size)
         vector: Floats = device_uploads(method, layout, trained, lr, noise)[0]
         return vector

@@ -31,6 +31,7 @@ from tierfed.protocol.field.messages import Offer, Work
 from tierfed.protocol.field.splitting import Division
 
 _IN_TRANSIT = 8  # Further copies of its weights that a device has, between its two processes and under masks.
+_UNKNOWN_ROWS = 10_000
 _MOST_LOSSES = 10  # Of one turn. Then it is more likely the turn that ends the edge's process than chance.
 
 
@@ -66,6 +67,7 @@ class SplitParticipant(Participant):
     def _load(self) -> Load:
         """Until the census is in, the job's defaults are guessed from this device's own rows."""
         job, schema, rows = self.briefing.job, self._loaded.schema, max(len(self._loaded.fleet.train.rows), 1)
+        rows = _UNKNOWN_ROWS if job.unit else rows  # Else whether a cut fits would tell of them.
         if not self.briefing.brief.counts:
             devices = job.devices or job.min_group
             census = Census(schema.kind, schema.input_shape, [], rows * devices, devices)
@@ -87,6 +89,8 @@ class SplitParticipant(Participant):
         cut, cuts = work.seat.cut, self._splitting.cuts
         require(cut is not None and cut < len(cuts), "The order names no cut of the job.")
         division = cuts[cut or 0]
+        private_round = self._guard and work.ask.kind == "round"
+        require(division.back or not private_round, "Under privacy, only the edge's layers learn.")
         fits = self._load.memory(division.cut) <= self._means.memory
         require(
             fits and division.size <= self._policy.max_parameters, "The cut is too large for this device."
@@ -136,8 +140,7 @@ class SplitParticipant(Participant):
             check_labels(self.briefing.schema, train.y)
             forward = front.infer_singly
             x, y = release(forward, train, train.rows, self.briefing.schema, job.clip, budget.release)
-            for charge in budget.release.charges:
-                self._guard.pay(charge)
+            self._guard.pay(*budget.release.charges)
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             store(path, {"x": x, "y": y}, {})
         table = restore(path)[0]

@@ -45,7 +45,8 @@ class SplitLearner:
     def plan(self, piece: Piece) -> Plan:
         if piece.digest not in self._plans:
             start, stop = piece.place
-            bundle = bytes(download(self.line.request, f"plans/{piece.digest}", stop - start))
+            most = min(stop - start, self._limits.bundle)
+            bundle = bytes(download(self.line.request, f"plans/{piece.digest}", most))
             require(digest(bundle).hex() == piece.digest, "The plan is not the one that the operator signed.")
             self._plans[piece.digest] = Plan(bundle, limits=self._limits)
         return self._plans[piece.digest]

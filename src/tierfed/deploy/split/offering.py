@@ -15,11 +15,10 @@ from tierfed.learn.network import Network
 from tierfed.learn.plans.errors import UnexportableError
 from tierfed.learn.plans.export import export_plan
 from tierfed.learn.plans.export.parts import export_part
-from tierfed.learn.split.choosing import cutter_for, menu, private_front, settle_clip, settle_cuts
+from tierfed.learn.split.choosing import cutter_for, menu, settle_split
 from tierfed.learn.split.cutting import Part
 from tierfed.learn.split.vertical import divided
 from tierfed.learn.step import Objective
-from tierfed.privacy.activations import check_labels
 from tierfed.privacy.wire import digest
 from tierfed.protocol.field.splitting import Division, Party, Piece, Spans, Splitting
 
@@ -47,12 +46,9 @@ class Splitter:
 
     def splitting(self, joined: "Joined | None") -> Splitting:
         """This also settles the cuts in `job`."""
-        self._cutter = cutter = cutter_for(self.job, self.network, self.x)
-        job = self.job = settle_cuts(self.job, cutter)
+        job, cutter = settle_split(self.job, self.network, self.schema, self.x, self.y)
+        self.job, self._cutter = job, cutter
         self._at_rest = cutter_for(job, self.network, self.x, training=False)
-        if job.unit:
-            check_labels(self.schema, self.y)
-            self.job = settle_clip(job, private_front(job, self.network, self.x), self.schema, self.x.dtype)
         cuts = shortlist(menu(job, cutter), cutter.uncut)
         # Under privacy a device scores with the whole model, since no activations may leave it without noise.
         cuts += [cutter.uncut] * bool(job.cut == "auto" or job.unit)

@@ -112,6 +112,10 @@ class _Columns:
         )
         return Loaded(schema, _labelled_as(fleet, y, x), [], list)
 
+    @property
+    def place(self) -> Path | None:
+        return self.own.place
+
     def identity(self) -> str:
         return self.own.identity()
 

@@ -110,21 +110,27 @@ def separation(members: Floats, others: Floats) -> dict[str, Any]:
     }
 
 
+def _factor(epsilon: float) -> float:
+    return math.exp(min(epsilon, 700))  # A float holds little more, and no ceiling is left by then.
+
+
 def ceiling(epsilon: float, delta: float, rate: float) -> float:
     """The highest true-positive rate of any test whose false-positive rate is `rate` (Kairouz et al. 2015).
 
     >>> round(ceiling(1.0, 1e-5, 0.01), 3)
     0.027
+    >>> ceiling(1000.0, 1e-5, 0.01)
+    1.0
     """
-    factor = math.exp(epsilon)
+    factor = _factor(epsilon)
     return min(factor * rate + delta, 1 - (1 - delta - rate) / factor, 1.0)
 
 
 def limits(epsilon: float, delta: float, unit: str, rate: float) -> dict[str, Any]:
     """What the guarantee allows a test on one record."""
     if unit == "device":  # Changing a device's record is removing one device and adding another.
-        epsilon, delta = 2 * epsilon, min((1 + math.exp(epsilon)) * delta, 1.0)
-    corner = (1 - delta) / (1 + math.exp(epsilon))
+        epsilon, delta = 2 * epsilon, min((1 + _factor(epsilon)) * delta, 1.0)
+    corner = (1 - delta) / (1 + _factor(epsilon))
     curve = [[at, ceiling(epsilon, delta, at)] for at in (0.0, corner, 1 - delta, 1.0)]
     auc = float(np.trapezoid([y for _, y in curve], [x for x, _ in curve]))
     return {"auc": auc, "true_positive_rate": ceiling(epsilon, delta, rate), "curve": curve}

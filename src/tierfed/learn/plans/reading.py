@@ -10,30 +10,25 @@ from typing import Any
 
 from tierfed.core.data_options import DataOptions, ReadOptions
 from tierfed.core.errors import InputError, TierfedError
-from tierfed.data.fleet import Fleet, Shards
 from tierfed.data.identity import identities
 from tierfed.data.load import Loaded, load
+from tierfed.data.packing import packed_rows, unpacked_rows
 from tierfed.data.schema import Schema
 from tierfed.data.sources import Source, kind_of, path_of
-from tierfed.data.windows import packed, unpacked
 from tierfed.learn.plans import pipe
 from tierfed.learn.plans.sandbox import child
 
-_ROLES = ("train", "validation", "holdout")
 Answer = tuple[dict[str, Any], dict[str, Any]]  # What goes as JSON, and the arrays.
 
 
 def load_apart(
     source: Source, options: DataOptions, *, private: bool = False, schema: Schema | None = None
 ) -> Loaded:
-    """What `data.load.load` gives for one source."""
+    """What `data.load.load` gives for one source, with `options` that make one device of it."""
     if not _is_table_file(source):
         return load([source], options, private=private, schema=schema)
     reply, arrays = _ask("load", source, options, private=private, schema=schema and schema.model_dump_json())
-    shards: dict[str, Any] = dict.fromkeys(_ROLES)
-    for role in arrays.keys() & _ROLES:
-        shards[role] = Shards(unpacked(arrays), arrays["y"], arrays[role], arrays[f"{role} offsets"])
-    fleet = Fleet(reply["names"], **shards, test=None)
+    fleet = unpacked_rows(arrays, reply["sizes"])
     return Loaded(
         Schema.model_validate_json(reply["schema"]), fleet, reply["notices"], reply["fingerprints"].copy
     )
@@ -74,12 +69,9 @@ def _answer(do: str, path: str, options: str, private: bool = False, schema: str
     loaded = load(
         [path], chosen, private=private, schema=Schema.model_validate_json(schema) if schema else None
     )
-    fleet = loaded.fleet
-    arrays: dict[str, Any] = packed(fleet.train.x) | {"y": fleet.train.y}
-    for role in _ROLES:
-        if (shards := getattr(fleet, role)) is not None:
-            arrays |= {role: shards.rows, f"{role} offsets": shards.offsets}
-    reply = {"schema": loaded.schema.model_dump_json(), "names": fleet.names, "notices": loaded.notices}
+    assert len(loaded.fleet.names) == 1
+    arrays, sizes = packed_rows(loaded.fleet, 0)
+    reply = {"schema": loaded.schema.model_dump_json(), "sizes": sizes, "notices": loaded.notices}
     return reply | {"fingerprints": loaded.fingerprints}, arrays
 
 

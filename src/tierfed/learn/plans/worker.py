@@ -196,9 +196,11 @@ class Runner:
         if do == "drop":
             return None
         self._weights, self._descent = held
-        reply: Arrays | None = getattr(self, do)(**given)
-        self._copies[copy] = self._weights, self._descent
-        self.load(np.zeros(0))
+        try:
+            reply: Arrays | None = getattr(self, do)(**given)
+        finally:  # Under privacy, a row that fails must not change what later rows give.
+            self._copies[copy] = self._weights, self._descent
+            self.load(np.zeros(0))
         return reply
 
 

@@ -12,7 +12,7 @@ from tierfed.data.schema import Schema
 from tierfed.learn.network import Network
 from tierfed.learn.split.cutting import NO_CUT, Cutter, Part
 from tierfed.learn.stateless import writes_undone
-from tierfed.privacy.activations import Forward, made_up_rows, usual_activations
+from tierfed.privacy.activations import Forward, check_labels, made_up_rows, usual_activations
 
 
 def example_rows(schema: Schema, train: Shards) -> Array:
@@ -24,6 +24,15 @@ def example_rows(schema: Schema, train: Shards) -> Array:
 def cutter_for(job: Job, network: Network, example: Array, *, training: bool = True) -> Cutter:
     # A vertical party cannot finish a row by itself, so there the edge is of use even if it only adds.
     return Cutter(network, example, training=training, edge_may_idle=job.method == "vertical")
+
+
+def settle_split(job: Job, network: Network, schema: Schema, x: Array, y: Array) -> tuple[Job, Cutter]:
+    """The job with its cuts and, under privacy, its clip. Only the shapes and types of `x` and `y` matter."""
+    job = settle_cuts(job, cutter := cutter_for(job, network, x))
+    if job.unit:
+        check_labels(schema, y)
+        job = job if job.clip else settle_clip(job, private_front(job, network, x), schema, x.dtype)
+    return job, cutter
 
 
 def settle_cuts(job: Job, cutter: Cutter) -> Job:

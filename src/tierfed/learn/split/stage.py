@@ -1,6 +1,5 @@
 """One part of a cut model in training, on a device or at an edge: `core.pipeline.Piece`, in PyTorch."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -60,18 +59,6 @@ class Stage:
             if parameter.dtype != full.dtype:
                 vector[slot.span] = full.cpu().numpy().ravel()
         return vector
-
-    def state(self) -> dict[str, Array]:
-        """What another machine needs in order to go on with this turn."""
-        memory = self._descent.memory if self._descent else []
-        return {"weights": self.weights()} | {
-            f"optimizer/{number}": tensor.cpu().numpy().copy() for number, tensor in enumerate(memory)
-        }
-
-    def restore(self, state: Mapping[str, Array], lr: float, shift: Floats | None = None) -> None:
-        self.begin(state["weights"], lr, shift)
-        for number, tensor in enumerate(self._descent.memory if self._descent else []):
-            tensor.copy_(torch.tensor(state[f"optimizer/{number}"]).view(tensor.shape))
 
     def forward(self, x: Array, key: Keys) -> Floats:
         if self._overlaps:

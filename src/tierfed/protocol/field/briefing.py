@@ -25,6 +25,7 @@ from tierfed.privacy.wire import require
 from tierfed.protocol.agreement import Agreement, Terms
 from tierfed.protocol.field.contest import contested
 from tierfed.protocol.field.messages import Ask, Brief, Offer
+from tierfed.protocol.field.splitting import fits
 
 Tally = Callable[[Ids], Floats]
 
@@ -38,6 +39,7 @@ def offered_job(offer: Offer) -> Job:
         "An offer may not name files, or set the budget of a device's data.",
     )
     combinations.check(job)
+    require(fits(job, offer.split), "The offer cuts its model otherwise than its method says.")
     return job
 
 

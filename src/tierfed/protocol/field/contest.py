@@ -28,7 +28,7 @@ def nothing_new(briefing: "Briefing") -> bool:
 
 def tally(old: Floats, new: Floats, rows: Floats, *, private: bool) -> Floats:
     """The change of loss, the old loss and the rows, from each batch's summed losses. Privacy allows only the first."""
-    old, new = (np.fmin(losses, _WORST * rows) for losses in (old, new))
+    old, new = (np.fmax(np.fmin(losses, _WORST * rows), -_WORST * rows) for losses in (old, new))
     if private:
         return np.array([np.clip(new - old, -SENSITIVITY * rows, SENSITIVITY * rows).sum(), 0, 0])
     return np.array([(new - old).sum(), old.sum(), rows.sum()])

@@ -37,9 +37,11 @@ def groups_by_cut(
     job: Job, edges: Mapping[int, int], cuts: Mapping[int, int | None], *, statistics: bool
 ) -> list[Group]:
     """The groups of the devices in `edges`."""
+    # An edge knows the rows and scores of devices with a cut, so they would not hide one that has none.
+    together = statistics and job.protection == "plain"
     alike: dict[int | None, list[int]] = {}
     for device in edges:
-        alike.setdefault(None if statistics else cuts.get(device), []).append(device)
+        alike.setdefault(None if together else cuts.get(device), []).append(device)
     return [
         group
         for devices in alike.values()

@@ -6,12 +6,14 @@ import numpy as np
 
 from tierfed.core.arrays import Floats
 from tierfed.core.marking import Marking, in_detail
+from tierfed.privacy.wire import require
 from tierfed.protocol.field.briefing import Briefing
 from tierfed.protocol.field.messages import Exam
 
 
 def marking(briefing: Briefing, exam: Exam, threshold: float) -> Marking:
     private, rule = briefing.job.unit is not None, briefing.rule(threshold)
+    require(not private or exam.scores == "detailed", "A private job has only one kind of score.")
     rules = {"loss": None, "plain": rule, "detailed": in_detail(rule, private=private)}
     return Marking(rules["detailed" if exam.scores == "personal" else exam.scores], with_loss=not private)
 

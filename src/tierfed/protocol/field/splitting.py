@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tierfed.core.arrays import Floats
 from tierfed.core.cuts import Cut
+from tierfed.core.job import Job
+from tierfed.core.split_options import SPLIT_METHODS
 
 _Count = Annotated[int, Field(ge=0, lt=2**53)]
 Spans = tuple[tuple[_Count, _Count], ...]
@@ -66,6 +68,24 @@ class Splitting(_Frozen):
         tuple[Division, ...], Field(min_length=1, max_length=128)
     ]  # By depth, or one for each party.
     uncut: Cut
+
+
+def fits(job: Job, splitting: Splitting | None) -> bool:
+    """Whether these cuts send just what the job's method says. A policy and a budget go by the method alone."""
+    if splitting is None or job.method not in SPLIT_METHODS:
+        return splitting is None and job.method not in SPLIT_METHODS
+    cuts = splitting.cuts
+    if job.cut == "auto" or job.unit:  # The last is the whole model.
+        whole, cuts = cuts[-1], cuts[:-1]
+        if not cuts or whole.back or whole.head or whole.party or not whole.front:
+            return False
+    return all(
+        cut.back
+        and (cut.front or (cut.party and not cut.party.inputs))
+        and (cut.head is not None) == (job.method == "u-split")
+        and (cut.party is not None) == (job.method == "vertical")
+        for cut in cuts
+    )
 
 
 def length(spans: Spans) -> int:

@@ -19,7 +19,7 @@ from tierfed.data.fleet import Shards
 from tierfed.data.schema import Schema
 from tierfed.learn.audit import cut as techniques
 from tierfed.learn.audit.inversion import Inapplicable
-from tierfed.learn.audit.likeness import Judge, Rows, classes_of, is_picture, verdict
+from tierfed.learn.audit.likeness import Judge, Rows, is_picture, verdict
 from tierfed.learn.inference import TorchPredictor
 from tierfed.learn.network import Network
 from tierfed.learn.scoring import tally_rows
@@ -39,7 +39,7 @@ from tierfed.privacy import activations
 from tierfed.privacy.activations import Forward, Release
 from tierfed.privacy.budget import Budget
 from tierfed.protocol.tiers import learning_rate
-from tierfed.simulate.audit import RANKS, usable, with_outside
+from tierfed.simulate.audit import RANKS, flat, usable, with_outside
 from tierfed.simulate.split.team import Team
 
 _DECORRELATION, _EPSILONS = 1.0, (100, 8)
@@ -84,14 +84,14 @@ class CuriousEdge:
             raise Inapplicable("there are too few rows to tell a reconstruction from a guess")
         self._train = replace(train, rows=pool).pooled()
         self._known, self._labelled, self._targets = others[::2], pool[: most // 2], pool[:_ROWS]
-        self._judge = Judge(self._flat(self._outside, others), pictures=is_picture(train.x.shape[1:]))
+        self._judge = Judge(flat(self._outside, others), pictures=is_picture(train.x.shape[1:]))
 
     def as_trained(
         self, weights: Floats, cost: Release | None, shown: Callable[[int, dict[str, Floats]], Any]
     ) -> dict[str, Any]:
         """What the job's own defences leave of the rows, under its final model, with examples."""
         inputs, found = self._inputs(self._job, weights, cost)
-        guesses, _ = self._judge.guesses(self._flat(self._train, self._targets[:_EXAMPLES]), 1)
+        guesses, _ = self._judge.guesses(flat(self._train, self._targets[:_EXAMPLES]), 1)
         examples = [
             shown(int(row), {"rebuilt": rebuilt, "guess": guess})
             for row, rebuilt, guess in zip(self._targets, found, guesses, strict=False)
@@ -187,12 +187,8 @@ class CuriousEdge:
             found = activations.noised_activations(found, centre, job.clip, cost.activations)
         return through_int8(found) if job.compress == "int8" else found
 
-    @staticmethod
-    def _flat(shards: Shards, rows: Ids) -> Rows:
-        return Rows(shards.x[rows].reshape(len(rows), -1).astype(np.float64), classes_of(shards.y[rows]))
-
     def _inputs(self, job: Job, weights: Floats, cost: Release | None) -> tuple[dict[str, Any], Floats]:
-        public, targets = self._outside.x[self._known], self._flat(self._train, self._targets)
+        public, targets = self._outside.x[self._known], flat(self._train, self._targets)
         known, seen = (self._sent(job, weights, cost, x) for x in (public, self._train.x[self._targets]))
         tried = {"regression": techniques.regressed(known, public.reshape(len(public), -1), seen)}
         if public.dtype.kind != "f" and not seen.shape[1] % public[0].size:

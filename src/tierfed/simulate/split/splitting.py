@@ -11,15 +11,8 @@ from tierfed.core.job import Job
 from tierfed.data.fleet import Shards
 from tierfed.data.load import Loaded
 from tierfed.learn.network import Network
-from tierfed.learn.split.choosing import (
-    cutter_for,
-    example_rows,
-    menu,
-    private_front,
-    settle_clip,
-    settle_cuts,
-)
-from tierfed.privacy.activations import check_labels, release
+from tierfed.learn.split.choosing import example_rows, menu, private_front, settle_split
+from tierfed.privacy.activations import release
 from tierfed.privacy.budget import Budget
 from tierfed.privacy.guard import Guard
 from tierfed.protocol.splitting import split_facts, split_notice
@@ -34,20 +27,14 @@ _DROWNING = 0.1  # The noise multiplier from which to warn.
 class Splitting:
     def __init__(self, job: Job, network: Network, loaded: Loaded, joined: "Joined | None") -> None:
         self._joined, self._schema, train = joined, loaded.schema, loaded.fleet.train
-        example = example_rows(loaded.schema, train)
-        self.cutter = cutter_for(job, network, example)
-        job = settle_cuts(job, self.cutter)
-        self.offered, self.columns = menu(job, self.cutter), joined.columns if joined else []
-        if job.unit:
-            check_labels(loaded.schema, train.y)
-            if self.offered[0].width * len(train.rows) > _MOST_RELEASED:
-                raise InputError(
-                    f"The noised activations at {job.cut!r} would take over {4 * _MOST_RELEASED >> 30} GiB. Name a "
-                    "narrower cut: tierfed inspect lists them."
-                )
-            self._front = private_front(job, network, example)
-            job = settle_clip(job, self._front, loaded.schema, example.dtype)
-        self.job = job
+        self._network, self._example = network, example_rows(loaded.schema, train)
+        self.job, self.cutter = settle_split(job, network, loaded.schema, self._example, train.y)
+        self.offered, self.columns = menu(self.job, self.cutter), joined.columns if joined else []
+        if job.unit and self.offered[0].width * len(train.rows) > _MOST_RELEASED:
+            raise InputError(
+                f"The noised activations at {self.job.cut!r} would take over {4 * _MOST_RELEASED >> 30} GiB. Name "
+                "a narrower cut: tierfed inspect lists them."
+            )
 
     def notices(self, budget: Budget | None) -> list[str]:
         if not (budget and (cost := budget.release) and cost.activations.noise > _DROWNING):
@@ -67,11 +54,9 @@ class Splitting:
         """Every device pays for its noised table, and makes it."""
         cost, clip = guard.budget.release, self.job.clip
         assert cost and clip
-        for charge in cost.charges:
-            guard.pay(charge)
-        tables = [
-            release(self._front, shards, shards.of(d), self._schema, clip, cost) for d in range(len(shards))
-        ]
+        guard.pay(*cost.charges)
+        front = private_front(self.job, self._network, self._example)
+        tables = [release(front, shards, shards.of(d), self._schema, clip, cost) for d in range(len(shards))]
         x, y = map(np.concatenate, zip(*tables, strict=True))
         return {"x": x, "y": y, "offsets": np.cumsum([0, *(len(labels) for _, labels in tables)])}
 

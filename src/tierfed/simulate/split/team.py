@@ -59,7 +59,7 @@ class _Link:
 
 
 class Team:
-    """`own` has the places, in the model's vector, of the weights that the device trains, and `edge` the rest.
+    """`own` has the places, in the model's vector, of the weights that the device trains.
 
     Under privacy the device trains none, and its rows are the activations that it released. With `columns`,
     the device stands for all the parties of a vertical job.
@@ -90,7 +90,6 @@ class Team:
         self._front: Front = Parties(fronts, columns) if columns else fronts[0] if fronts else Unchanged()
         self._served: Piece = Adding(served, len(columns)) if columns else served
         self._stages = [served, *fronts, *filter(None, [self._head])]
-        self.edge = back.places
         self.own = np.concatenate([back.places[:0], *(stage.part.places for stage in self._stages[1:])])
 
     def train(
