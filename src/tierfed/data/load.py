@@ -34,6 +34,7 @@ class Loaded:
     fleet: Fleet
     notices: list[str]
     _fingerprints: Callable[[], list[str]]
+    validating: "Callable[[float], Loaded] | None" = None  # Deals the rows again, with this share for validation.
 
     @cached_property
     def fingerprints(self) -> list[str]:
@@ -140,7 +141,14 @@ def load(
 
 
 def dealt(corpus: Corpus, sources: Sequence[Source], request: Request) -> Loaded:
-    return Loaded(corpus.schema, fleet_of(corpus, sources, request), request.notices, corpus.fingerprints)
+    told = list(request.notices)
+
+    def validating(share: float) -> Loaded:
+        options = request.options.model_copy(update={"validation": share})
+        return dealt(corpus, sources, replace(request, options=options, notices=list(told)))
+
+    fleet = fleet_of(corpus, sources, request)
+    return Loaded(corpus.schema, fleet, request.notices, corpus.fingerprints, validating)
 
 
 def read(sources: Sequence[Any], test: Any, request: Request) -> Corpus:
