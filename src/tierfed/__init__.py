@@ -61,6 +61,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("tierfed.core.extras").installed().version
+    if name == "placement":
+        return importlib.import_module("tierfed.placement")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"tierfed.{module}"), name)

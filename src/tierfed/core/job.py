@@ -14,6 +14,8 @@ from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, fi
 
 from tierfed.core.data_options import DataOptions, Names, Options
 from tierfed.core.errors import InputError, nearest
+from tierfed.core.other_names import suggestion
+from tierfed.core.plugins import dotted
 from tierfed.core.split_options import SPLIT_METHODS, SplitOptions
 from tierfed.core.watch_options import WATCHING, Location, WatchOptions
 
@@ -134,8 +136,11 @@ class Job(WatchOptions, SplitOptions, DataOptions):
         known = MODELS if info.field_name == "model" else METHODS
         if value not in known and ":" not in value:
             choices = ", ".join(known)
-            raise ValueError(f"choose from {choices}, or give package.module:name.{nearest(value, known)}")
-        return value
+            hint = f" Add the name in that file: {value}:NAME." if value.endswith(".py") else ""
+            raise ValueError(
+                f"choose from {choices}, or give package.module:name.{hint or nearest(value, known)}"
+            )
+        return dotted(value)
 
     @property
     def federated(self) -> bool:
@@ -214,7 +219,7 @@ def validated(model: type[Model], options: Mapping[str, Any]) -> Model:
         for problem in error.errors():
             name = str(problem["loc"][0]) if problem["loc"] else "options"
             if problem["type"] == "extra_forbidden":
-                problems.append(f"Unknown option {name!r}.{nearest(name, model.model_fields)}")
+                problems.append(f"Unknown option {name!r}.{suggestion(name, model.model_fields)}")
             else:
                 reason = problem["msg"].removeprefix("Value error, ")
                 reason = reason[0].lower() + reason[1:] + ("" if reason[-1] in ".?" else ".")

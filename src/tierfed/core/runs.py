@@ -80,9 +80,10 @@ class RunFolder:
             ) from error
         with self.locked():
             if taken := [name for name in _FILES if (self.path / name).exists()]:
+                how = f"--init-from {self.path}" if self.finished else f"tierfed train --resume {self.path}"
                 raise InputError(
-                    f"{self.path} already has {taken[0]}, and a run is never overwritten. Choose another out, or "
-                    f"go on with that run: tierfed train --resume {self.path}"
+                    f"{self.path} already has {taken[0]}, and a run is never overwritten. Choose another out. "
+                    f"To go on with that run: {how}"
                 )
             self.write(JOB, job.to_toml())
             try:
@@ -105,10 +106,20 @@ class RunFolder:
 
     def job(self) -> Job:
         if not (self.path / JOB).is_file():
-            raise InputError(
-                f"There is no run in {self.path}: it has no {JOB}. Check the path, or train anew."
-            )
+            raise InputError(f"There is no run in {self.path}: it has no {JOB}. {self._where_instead()}")
         return read_job(self.path / JOB).model_copy(update={"out": str(self.path)})
+
+    def _where_instead(self) -> str:
+        if self.path.is_file():
+            inside = self.path.name in _FILES
+            return (
+                f"Give its folder, {self.path.parent}."
+                if inside
+                else "Give the run's folder before the data."
+            )
+        if within := sorted(self.path.glob(f"*/{JOB}"), key=lambda job: job.stat().st_mtime):
+            return f"The newest run in it is {within[-1].parent}."
+        return "Check the path, or train anew."
 
     def require_finished(self) -> None:
         self.job()

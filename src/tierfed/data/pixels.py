@@ -10,6 +10,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from tierfed.core.arrays import Array
 from tierfed.core.errors import InputError
+from tierfed.core.extras import install
 from tierfed.data.sources import reading
 
 # Pillow can read more, but some of its other formats run outside programs.
@@ -84,7 +85,7 @@ def _dicom(where: str, data: bytes) -> Image.Image:
         import pydicom
         from pydicom.pixels import processing, utils
     except ImportError:
-        raise InputError(f"Reading {where} needs DICOM support: pip install 'tierfed[dicom]'.") from None
+        raise InputError(f"Reading {where} needs DICOM support. {install('dicom')}") from None
     record = pydicom.dcmread(io.BytesIO(data))
     if record.Rows * record.Columns > (Image.MAX_IMAGE_PIXELS or np.inf):
         raise OSError(f"it has {record.Rows} x {record.Columns} pixels, which is over the limit")

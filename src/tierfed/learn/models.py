@@ -1,7 +1,9 @@
 """The built-in models. Their norms keep no statistics and never mix rows."""
 
+import inspect
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -193,13 +195,23 @@ def for_schema(model: Any, schema: Schema, seed: int) -> nn.Module:
     return module
 
 
+def _arguments(factory: Any, shape: Shape, outputs: int) -> tuple[Any, ...]:
+    """None for a class or a factory that knows its own sizes."""
+    signature = inspect.signature(factory)
+    with suppress(TypeError):
+        return signature.bind(shape, outputs).args
+    with suppress(TypeError):
+        return signature.bind().args
+    return shape, outputs
+
+
 def build(model: Any, shape: Shape, outputs: int, seed: int) -> nn.Module:
     """A module from an architecture's name, `package.module:factory`, a factory, or a module."""
     if isinstance(model, str):
         model = ARCHITECTURES.get(model) or resolve(model, "model")
     with seeded(seed):
         try:
-            module = model if isinstance(model, nn.Module) else model(shape, outputs)
+            module = model if isinstance(model, nn.Module) else model(*_arguments(model, shape, outputs))
         except InputError:
             raise
         except Exception as error:

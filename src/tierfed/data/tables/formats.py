@@ -12,6 +12,7 @@ import polars as pl
 
 from tierfed.core.data_options import ReadOptions
 from tierfed.core.errors import InputError, nearest
+from tierfed.core.extras import needed
 from tierfed.data.collect.readings import MACHINE, TIME
 from tierfed.data.collect.store import is_store
 from tierfed.data.collect.table import collected
@@ -195,7 +196,8 @@ def _strict_json(path: Path, text: str, first: int) -> bytes:
 
 
 def _workbook(path: Path, options: ReadOptions, notation: Notation, expected: Collection[str]) -> Table:
-    import fastexcel
+    with needed("excel"):
+        import fastexcel
 
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
