@@ -204,9 +204,11 @@ def crowd(folder, count=2000, rounds=2, parameters=10**4):
         print(f"{count} devices enrolled and joined in {time.monotonic() - start:.0f} s", flush=True)
         job, beat = jobs.named(None), Poll(standing=Standing(busy=True)).framed()
         ready.wait()
+        began = time.monotonic()
         while len(history := (status := jobs.status(job)).history[1:]) < rounds:
             if used or (status.round and status.state == "running"):
                 used = used or sum(server.cpu_times()[:2])
+            print(f"{time.monotonic() - began:.0f} s: {status.state} for {status.why:.60}", file=sys.stderr)
             for _ in range(20):
                 start = time.monotonic()
                 probe.request("POST", "/v1/work", beat)

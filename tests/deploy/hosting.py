@@ -53,7 +53,9 @@ def aws(request):
     answer = function.handler(json.loads(event), None)
     if max(len(event), len(json.dumps(answer))) > PAYLOAD:
         return Response(status=413)
-    return Response(base64.b64decode(answer["body"]), answer["statusCode"], answer["headers"])
+    cookies = answer.get("cookies") or answer.get("multiValueHeaders", {}).get("set-cookie", [])
+    headers = [*answer["headers"].items(), *(("set-cookie", cookie) for cookie in cookies)]
+    return Response(base64.b64decode(answer["body"]), answer["statusCode"], headers)
 
 
 def main(kind, port, folder, workers, life):

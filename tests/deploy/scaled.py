@@ -106,13 +106,10 @@ class Functions(contextlib.ExitStack):
         ]
         with (self.base / f"{port}.log").open("w") as log:
             process = subprocess.Popen(
-                list(map(str, command)),
-                env=self.environment(home, address),
-                stderr=log,
-                start_new_session=True,
+                list(map(str, command)), env=self.environment(home, address), stderr=log
             )
         self.callback(process.wait)
-        self.callback(os.killpg, process.pid, signal.SIGKILL)
+        self.callback(process.send_signal, signal.SIGQUIT)  # It ends its workers at once.
         wait_for_port(port, process)
         self.ports.append(port)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
