@@ -1,11 +1,11 @@
 """At a device: gathering readings, labelling them, and scoring each new one."""
 
-import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tierfed.api.asking import Location
 from tierfed.core.data_options import ReadOptions
 from tierfed.core.errors import InputError
 from tierfed.core.job import validated
@@ -14,8 +14,6 @@ from tierfed.data.collect.intake import COUNTED, Intake
 from tierfed.data.collect.readings import Haul, Malformed
 from tierfed.data.collect.settings import settings_from
 from tierfed.data.collect.store import Store
-
-Location = str | os.PathLike[str]
 
 
 def collect(

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tierfed.api.training import Result, job_of, keep
+from tierfed.api.asking import Location, entries_of, is_path, job_of
+from tierfed.api.training import Result, keep
 from tierfed.core.data_options import ReadOptions
 from tierfed.core.errors import InputError
 from tierfed.core.events import Listener, Notice
@@ -20,7 +21,6 @@ from tierfed.report.progress import log_notices
 if TYPE_CHECKING:
     from tierfed.deploy.jobs.operating import Jobs
 
-Location = str | os.PathLike[str]
 _WATCHED_ELSEWHERE = (
     "A submitted job is watched with `tierfed live`, and its fetched run goes to TensorBoard or MLflow with "
     "`tierfed track`."
@@ -69,7 +69,7 @@ class Federation:
         """
         from tierfed.deploy.jobs.declaring import declare
 
-        job, sample, given = _for_the_field(sample, options, on_event)
+        job, sample, given = _for_the_field(sample, options | {"loss": loss}, on_event)
         with self._jobs() as jobs:
             jobs.all()  # Finds out now, before the model is exported, whether the cloud is there.
             offer, blobs, notices = declare(job, sample, schema, given.get("model"), loss)
@@ -99,7 +99,7 @@ class Federation:
         """
         from tierfed.deploy.jobs.standing import Orders, StandingJob, seconds_in
 
-        job, sample, given = _for_the_field(sample, options, on_event)
+        job, sample, given = _for_the_field(sample, options | {"loss": loss}, on_event)
         model = given.get("model")
         orders = Orders(job, sample, schema, model, loss, seconds_in(every), versions, total_epsilon)
 
@@ -163,7 +163,6 @@ def device(
     `options` are those of the policy, which override the `policy` file, and of reading. `position` is
     "LAT,LON", or a file that holds that and is watched. It returns after `jobs` jobs, and otherwise never.
     """
-    from tierfed.api.inspection import entries_of
     from tierfed.deploy.device.running import run_device
 
     reading = {name: options.pop(name) for name in ReadOptions.model_fields if name in options}
@@ -171,7 +170,9 @@ def device(
     rules = validated(Policy, (read_toml(Path(policy)) if policy else {}) | stated)
     if len(entries := entries_of(data)) != 1:
         raise InputError("A device has one data set. Run a device for each.")
-    if isinstance(entries[0], str | os.PathLike) and not Path(entries[0]).exists():
+    if is_path(entries[0]) and not os.path.exists(entries[0]):  # noqa: PTH110
+        if code and os.path.exists(code):  # noqa: PTH110 - Path raises on a name as long as a code.
+            raise InputError("The code comes before the data: tierfed device CODE DATA")
         raise InputError(f"There is no file or folder {entries[0]}. Check the path.")
     from tierfed.deploy.device.holdings import OwnData
 

@@ -1,13 +1,12 @@
 """`tierfed.inspect`."""
 
-import os
 from pathlib import Path
 from typing import Any
 
-from tierfed.api.training import job_of
+from tierfed.api.asking import Location, entries_of, is_job, job_of
 from tierfed.core.data_options import DataOptions
 from tierfed.core.errors import InputError
-from tierfed.core.job import Job, validated
+from tierfed.core.job import validated
 from tierfed.core.runs import replacing
 from tierfed.data.corpus import Request
 from tierfed.data.describe import describe
@@ -15,17 +14,7 @@ from tierfed.data.load import read
 from tierfed.data.schema import Schema
 
 
-def entries_of(data: Any) -> list[Any]:
-    """Each device's data. Files alone are taken without loading PyTorch."""
-    entries = list(data) if isinstance(data, list | tuple) else [data]
-    if all(isinstance(entry, str | os.PathLike) for entry in entries):
-        return entries
-    from tierfed.learn.sources import as_sources
-
-    return as_sources(data)
-
-
-def inspect(data: Any, *, schema: str | os.PathLike[str] | None = None, **options: Any) -> dict[str, Any]:
+def inspect(data: Any, *, schema: Location | None = None, **options: Any) -> dict[str, Any]:
     """How `data` would be read: its rows, its columns and their types, and what is left out and why.
 
     For a `Job` or a job file, or with one of a job's other options such as `model`, it also gives `cuts`: each
@@ -33,11 +22,7 @@ def inspect(data: Any, *, schema: str | os.PathLike[str] | None = None, **option
     to that file.
     """
     options = {name: value for name, value in options.items() if value is not None}
-    first = data[0] if isinstance(data, list | tuple) and len(data) == 1 else data
-    is_job = isinstance(first, Job) or (
-        isinstance(first, str | os.PathLike) and Path(first).suffix.lower() == ".toml"
-    )
-    if is_job or options.keys() - DataOptions.model_fields.keys():
+    if is_job(data) or options.keys() - DataOptions.model_fields.keys():
         return _inspect_job(data, options, schema)
     entries, reading = entries_of(data), validated(DataOptions, options)
     if schema is not None:
@@ -45,12 +30,12 @@ def inspect(data: Any, *, schema: str | os.PathLike[str] | None = None, **option
     return describe(entries, reading)
 
 
-def _write(draft: Schema, path: str | os.PathLike[str]) -> None:
+def _write(draft: Schema, path: Location) -> None:
     with replacing(Path(path)) as scratch:
         scratch.write_text(draft.model_dump_json(indent=1), encoding="utf-8")
 
 
-def _inspect_job(data: Any, options: dict[str, Any], schema: str | os.PathLike[str] | None) -> dict[str, Any]:
+def _inspect_job(data: Any, options: dict[str, Any], schema: Location | None) -> dict[str, Any]:
     job, data, given = job_of(data, options)
     if data is None and not job.data:
         raise InputError(

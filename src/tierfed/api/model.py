@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+from tierfed.api.asking import Location, as_list, is_path
 from tierfed.core.arrays import Array
 from tierfed.core.data_options import DataOptions, ReadOptions
 from tierfed.core.errors import InputError
@@ -24,11 +25,9 @@ if TYPE_CHECKING:
     import polars
     from torch import nn
 
-Location = str | os.PathLike[str]
-
 
 def _is_table(data: Any) -> bool:
-    return isinstance(data, str | os.PathLike) or hasattr(data, "columns")
+    return is_path(data) or hasattr(data, "columns")
 
 
 @dataclass(frozen=True)
@@ -100,8 +99,7 @@ class Model:
 
         if isinstance(out, str | os.PathLike):
             path = Path(out)
-            entries = data if isinstance(data, list | tuple) else [data]
-            inputs = [Path(entry) for entry in entries if isinstance(entry, str | os.PathLike)]
+            inputs = [Path(entry) for entry in as_list(data) if is_path(entry)]
             if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
                 raise InputError(f"Predictions would overwrite their own input, {path}. Choose another out.")
             with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:

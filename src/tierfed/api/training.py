@@ -1,6 +1,5 @@
 """`tierfed.train`. PyTorch is loaded only once the job is known to be sound and its folder exists."""
 
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -8,10 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tierfed.api.asking import Location, job_of
 from tierfed.core import combinations
 from tierfed.core.errors import InputError
 from tierfed.core.events import Listener
-from tierfed.core.job import GIVEN, Job, read_job, validated
+from tierfed.core.job import Job
 from tierfed.core.runs import RunFolder
 from tierfed.core.watch_options import WATCHING
 from tierfed.report.live.watch import watched
@@ -54,40 +54,11 @@ class Result:
         return f"<Result: {self.summary['description']}; {self.summary['metrics']}>"
 
 
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike)
-
-
-def job_of(
-    data: Any, options: dict[str, Any], default_out: Path | None = None
-) -> tuple[Job, Any, dict[str, Any]]:
-    """The job; the data, unless the job names it; and the other objects that no job file could hold."""
-    options, given = {name: value for name, value in options.items() if value is not None}, {}
-    if not isinstance(options.get("model", ""), str):
-        given["model"], options["model"] = options["model"], GIVEN
-    if isinstance(method := options.get("method"), type):
-        given["method"], options["method"] = method, f"{method.__module__}:{method.__qualname__}"
-    if "test" in options and not _is_path(options["test"]):
-        given["test"] = options.pop("test")
-
-    base, entries = validated(Job, {}), data if isinstance(data, list | tuple) else [data]
-    if isinstance(data, Job):
-        base, data = data, None
-    elif len(entries) == 1 and _is_path(entries[0]) and Path(entries[0]).suffix.lower() == ".toml":
-        base, data = read_job(Path(entries[0])), None
-    elif entries and all(map(_is_path, entries)):
-        options["data"], data = entries, None
-    asked = validated(
-        Job, {"out": default_out} | base.model_dump(exclude_unset=True, exclude_none=True) | options
-    )
-    return asked.anchored(Path.cwd()).model_copy(update={"out": asked.out}), data, given
-
-
 def train(
     data: Any = None,
     *,
     loss: Callable[..., Any] | None = None,
-    resume: str | os.PathLike[str] | None = None,
+    resume: Location | None = None,
     on_event: Listener = log_notices,
     default_out: Path | None = None,
     **options: Any,
@@ -96,7 +67,7 @@ def train(
 
     `data` has an entry for each device: an `(x, y)` pair, a Dataset, a data frame or a path. A single entry
     is split among `devices`. It may also be a `Job` or a job file. `options` are those of `Job`; here `model`
-    may also be an `nn.Module` or a factory, `method` a subclass of `Method`, and `test` any kind of data.
+    may also be an `nn.Module`, its class or a factory, `method` a subclass of `Method`, and `test` any kind of data.
     Nothing is written unless `out` names a folder, or else `default_out` does.
 
     >>> import torch
@@ -104,10 +75,9 @@ def train(
     >>> train(devices, model=torch.nn.Linear(4, 2), rounds=5, lr=0.05).summary["rounds"]
     5
     """
-    job, data, given = job_of(data, options, default_out)
+    job, data, given = job_of(data, options | {"loss": loss}, default_out)
     if job.engine == "field":
         raise InputError("A job for the field goes to its federation: tierfed submit. Or give engine local.")
-    given["loss"] = loss
     folder = None if (out := resume or job.out) is None else RunFolder(out)
     asked = job
     if resume and folder:

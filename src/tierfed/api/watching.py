@@ -1,20 +1,18 @@
 """Watching from outside a run: its history for other tools, the cloud's live page, and Prometheus."""
 
 import json
-import os
 import ssl
 import time
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from tierfed.api.asking import Location
 from tierfed.core.errors import InputError
 from tierfed.core.events import RoundEnded, Started
 from tierfed.core.job import validated
 from tierfed.core.runs import RunFolder
 from tierfed.core.watch_options import TrackOptions
-
-Location = str | os.PathLike[str]
 
 
 def track(run: Location, **options: Any) -> None:
