@@ -7,15 +7,23 @@ import click
 
 from tierfed.cli.federation import FEDERATION
 from tierfed.cli.flags import flags_of
+from tierfed.cli.helping import JOB_SECTIONS, in_sections
 from tierfed.cli.jobs import FIELD_FLAGS, SCHEMA
 from tierfed.cli.output import JSON, reporting
 from tierfed.core.data_options import ReadOptions
-from tierfed.data.collect.settings import Settings
+from tierfed.data.collect.settings import Layout, Settings
 from tierfed.report.wording import printable
+
+_SECTIONS = {
+    "Rows": list(Layout.model_fields),
+    "MQTT": ["topics", "time_keys", "timezone", *(name for name in Settings.model_fields if "mqtt" in name)],
+    "OPC UA": ["nodes", *(name for name in Settings.model_fields if "opcua" in name)],
+    "Predictions": ["predict", "standing", "publish", "alarm", "alarm_above", "alarm_below", "alarm_after"],
+}
 
 
 @flags_of(Settings)
-@click.command()
+@click.command(cls=in_sections(_SECTIONS))
 @click.argument("settings", required=False, metavar="[SETTINGS.toml]")
 @click.option("--seconds", type=click.FloatRange(0), metavar="X", help="Stop after this long.")
 @JSON
@@ -58,7 +66,7 @@ def _versions(result: dict[str, Any]) -> None:
 
 
 @FIELD_FLAGS
-@click.command()
+@click.command(cls=in_sections(JOB_SECTIONS))
 @click.argument("sample", nargs=-1, metavar="[SAMPLE | JOB.toml]")
 @SCHEMA
 @click.option(

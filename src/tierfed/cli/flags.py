@@ -10,6 +10,15 @@ from pydantic.fields import FieldInfo
 from tierfed.core.data_options import Options
 
 _METAVARS = {int: "N", float: "X", bool: "true|false"}
+_TEXTS = {
+    **dict.fromkeys(("label", "id_column", "time_column", "subject_column"), "COLUMN"),
+    **dict.fromkeys(("cut", "back_cut"), "LAYER"),
+    **dict.fromkeys(("out", "tensorboard", "predict"), "DIR"),
+    **dict.fromkeys(("mqtt", "opcua", "mlflow"), "URL"),
+    "test": "DATA",
+    "init_from": "RUN",
+    "store": "FILE",
+}
 
 
 def _kind(field: FieldInfo) -> Any:
@@ -26,16 +35,17 @@ def metavar(field: FieldInfo) -> str:
     return "A,B" if get_origin(kind) is tuple else _METAVARS.get(kind, "TEXT")
 
 
-def _flag(name: str, field: FieldInfo) -> click.Option:
-    flag, kind, text = "--" + name.replace("_", "-"), _kind(field), field.description
+def _flag(name: str, field: FieldInfo, text: str | None) -> click.Option:
+    flag, kind = "--" + name.replace("_", "-"), _kind(field)
     if field.default not in (None, (), 0, "auto", "none"):
         text = f"{text} [default: {field.default}]"
     if kind is bool:
         return click.Option([f"{flag}/--no-{flag[2:]}"], default=None, help=text)
     # Values stay text: the model parses and checks them, with the same messages as for a file.
     repeats = get_origin(kind) is tuple
+    shown = _TEXTS.get(name) or metavar(field)
     return click.Option(
-        [flag], metavar=metavar(field), help=text, multiple=repeats, callback=_joined if repeats else None
+        [flag], metavar=shown, help=text, multiple=repeats, callback=_joined if repeats else None
     )
 
 
@@ -44,11 +54,15 @@ def _joined(context: click.Context, parameter: click.Parameter, values: tuple[st
 
 
 def flags_of(
-    model: type[Options], *, without: tuple[str, ...] = ()
+    model: type[Options], *, without: tuple[str, ...] = (), **helps: str
 ) -> Callable[[click.Command], click.Command]:
+    """`helps` describe the options that mean something else to this command."""
+
     def add(command: click.Command) -> click.Command:
         command.params += [
-            _flag(name, field) for name, field in model.model_fields.items() if name not in without
+            _flag(name, field, helps.get(name, field.description))
+            for name, field in model.model_fields.items()
+            if name not in without
         ]
         return command
 

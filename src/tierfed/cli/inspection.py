@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from tierfed.cli.flags import flags_of
+from tierfed.cli.helping import JOB_SECTIONS, in_sections
 from tierfed.cli.output import JSON, reporting
 from tierfed.core.data_options import DataOptions
 from tierfed.core.job import Job
@@ -15,7 +16,7 @@ _FLAGS = (DataOptions.model_fields.keys() - _DEALING) | _FOR_CUTS
 
 
 @flags_of(Job, without=tuple(Job.model_fields.keys() - _FLAGS))
-@click.command()
+@click.command(cls=in_sections(JOB_SECTIONS))
 @click.argument("data", nargs=-1, required=True, metavar="DATA... | JOB.toml")
 @click.option("--schema", metavar="FILE", help="Also write the draft schema, to edit and give to submit.")
 @JSON

@@ -6,6 +6,7 @@ import click
 
 from tierfed.cli.federation import FEDERATION
 from tierfed.cli.flags import flags_of
+from tierfed.cli.helping import DEVICE_SECTIONS, JOB_SECTIONS, in_sections
 from tierfed.cli.output import JSON, MODEL, fresh_folder, reporting
 from tierfed.core.data_options import ReadOptions
 from tierfed.core.job import SIMULATED, Job
@@ -26,7 +27,11 @@ _LOCAL_ONLY = (
     "buffer_size",
     *WATCHING,
 )
-FIELD_FLAGS = flags_of(Job, without=(*_LOCAL_ONLY, *SIMULATED, "slow_factor"))
+FIELD_FLAGS = flags_of(
+    Job,
+    without=(*_LOCAL_ONLY, *SIMULATED, "slow_factor"),
+    devices="Devices to wait for: those that are there.",
+)
 SCHEMA = click.option(
     "--schema", metavar="FILE", help="The columns, from `tierfed inspect --schema`, in place of a sample."
 )
@@ -49,7 +54,7 @@ def _wait_and_fetch(
 
 
 @FIELD_FLAGS
-@click.command()
+@click.command(cls=in_sections(JOB_SECTIONS))
 @click.argument("sample", nargs=-1, metavar="[SAMPLE | JOB.toml]")
 @SCHEMA
 @click.option("--wait", is_flag=True, help="Follow the job, and fetch its run. --out implies this.")
@@ -61,8 +66,7 @@ def submit(
 ) -> None:
     """Queue a job for the federation's devices.
 
-    SAMPLE is data like the devices'. Only its columns, categories and classes are sent. --devices is how many
-    to wait for; without it, the job starts with those that are there.
+    SAMPLE is data like the devices'. Only its columns, categories and classes are sent.
     """
     from tierfed.api.federation import Federation
     from tierfed.report.progress import progress_bar
@@ -128,7 +132,7 @@ def trust(name: str, federation: str) -> None:
 
 @flags_of(ReadOptions)
 @flags_of(Policy)
-@click.command()
+@click.command(cls=in_sections(DEVICE_SECTIONS))
 @click.argument("code")
 @click.argument("data")
 @click.option("--policy", metavar="FILE.toml", help="The policy's options, in a file. A flag overrides it.")
