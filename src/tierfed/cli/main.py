@@ -9,14 +9,11 @@ from tierfed.cli import collect, federation, helping, jobs, place, runs, watchin
 from tierfed.cli.audit import audit
 from tierfed.cli.inspection import inspect
 from tierfed.core.errors import InputError, TierfedError
+from tierfed.core.garbage import collect_less_often
+from tierfed.core.lite import left_out
 from tierfed.report.wording import printable
 
-_EDGE = ("aiohttp", "httptools", "prometheus_client", "sqlalchemy", "starlette", "uvicorn", "yarl")
-_NOT_IN_LITE = {
-    **dict.fromkeys(("torch", "jinja2", "onnx", "onnxscript"), "Uninstall it, and install tierfed"),
-    **dict.fromkeys(_EDGE, "Install tierfed-lite[edge]"),
-    **dict.fromkeys(("dp_accounting", "scipy"), "Install tierfed-lite[private]"),
-}
+_STAYING = {"cloud", "edge", "device", "collect", "retrain", "serve", "join"}
 _WRONG_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 
 
@@ -41,6 +38,7 @@ def _fail(complaint: str, status: int) -> NoReturn:
 
 
 def main() -> None:
+    collect_less_often(staying=not _STAYING.isdisjoint(sys.argv[1:3]))
     try:
         cli.main(prog_name="tierfed", standalone_mode=False)
     except click.ClickException as error:
@@ -52,9 +50,9 @@ def main() -> None:
         again = " An unfinished run goes on with: tierfed train --resume RUN"
         sys.exit("Stopped." + (again if sys.argv[1:2] == ["train"] else ""))
     except ModuleNotFoundError as error:
-        if (package := (error.name or "").partition(".")[0]) not in _NOT_IN_LITE:
+        if (advice := left_out(error)) is None:
             raise
-        _fail(f"This needs {package}, which tierfed-lite leaves out. {_NOT_IN_LITE[package]}.", 2)
+        _fail(advice, 2)
     except (InputError, *_WRONG_PATH) as error:
         _fail(f"{error}{helping.unquoted(sys.argv, str(error))}", 2)
     except (TierfedError, OSError) as error:
