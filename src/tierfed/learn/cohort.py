@@ -53,10 +53,8 @@ class Cohort:
 
         def gradients(*inputs: Tensor) -> list[Tensor]:
             losses = torch.vmap(loss)(*inputs)
-            found = torch.autograd.grad(
-                losses, inputs[:count], torch.ones_like(losses), materialize_grads=True
-            )
-            return [*found, losses]
+            # Given a gradient for each loss in place of their sum, autograd would import SymPy to check it.
+            return [*torch.autograd.grad(losses.sum(), inputs[:count], materialize_grads=True), losses]
 
         def examples(size: int) -> list[Tensor]:
             weights = [w.clone().requires_grad_() for w in network.split(np.tile(network.read(), (size, 1)))]

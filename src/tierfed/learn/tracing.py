@@ -10,7 +10,8 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
+
+from tierfed.learn.recording import UntraceableError, record
 
 aten = torch.ops.aten
 Replay = Callable[..., list[Tensor]]
@@ -21,25 +22,20 @@ _SAME = {aten.detach.default, aten.alias.default}
 _RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.expand.default}
 
 
-class UntraceableError(Exception):
-    """The function cannot be replayed faithfully."""
-
-
 def trace(function: Callable[..., list[Tensor]], inputs_for: Callable[[int], Sequence[Tensor]]) -> Replay:
     """`replay(cohort_size, *inputs)`, which returns what `function(*inputs)` does."""
-    small, large = (make_fx(function)(*inputs_for(size)) for size in _SIZES)
-    for module in (small, large):
-        _simplify(module.graph)
-    _generalise(small.graph, large.graph)
-    for node in small.graph.nodes:
+    (constants, small), (_, large) = (record(function, inputs_for(size)) for size in _SIZES)
+    for graph in (small, large):
+        _simplify(graph)
+    _generalise(small, large)
+    for node in small.nodes:
         if isinstance(node.target, torch._ops.OpOverload):
             _call_directly(node)
-    small.recompile()
-    return cast(Replay, small.forward)
+    return cast(Replay, fx.GraphModule(constants, small).forward)
 
 
-def _shape(node: Any) -> torch.Size | None:
-    return getattr(node.meta.get("val"), "shape", None)
+def _shape(node: Any) -> Any:
+    return node.meta.get("shape")
 
 
 def _simplify(graph: fx.Graph) -> None:
@@ -68,7 +64,7 @@ def _transpose_factors(graph: fx.Graph, node: Any) -> None:
     product = node.args[0]
     is_result = all(user.op == "output" for user in node.users)
     if is_result and product.target is aten.bmm.default and sorted(node.args[1:]) == [1, 2]:
-        _, rows, columns = node.meta["val"].shape
+        _, rows, columns = _shape(node)
         if columns < min(rows, _LANES):
             return  # Products with such short rows are several times slower, which outweighs the layout.
         with graph.inserting_before(node):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tierfed.learn.dropout import GivenDropout, Site
-from tierfed.learn.plans.export.tape import Mode
+from tierfed.learn.recording import Mode
 
 _DRAWS = (torch.ops.aten.bernoulli.p, torch.ops.aten.bernoulli_.float)
 _FIRST_INNER = 2**20  # Keeps these sites from renumbering those that every executor shares.

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tierfed.core.arrays import Array
 from tierfed.learn.plans.errors import UnexportableError
+from tierfed.learn.recording import Mode
 
 aten = torch.ops.aten
 
@@ -50,15 +51,6 @@ class Tape:
 
 def _name(operation: Any) -> str:
     return str(operation.overloadpacket.__name__)
-
-
-class Mode(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it would import it, which takes seconds.
 
 
 class Recorder(Mode):
