@@ -185,6 +185,12 @@ def test_one_job_has_one_epsilon_though_the_file_changes_or_a_second_device_has_
     assert answers(1) == 0
 
 
+def test_device_privacy_for_a_few_devices_warns_before_it_trains(tmp_path):
+    told, file = [], grow(tmp_path / "mill.csv", 100)
+    tierfed.train(file, label="failed", rounds=1, epsilon=3, privacy_unit="device", on_event=told.append)
+    assert "hundreds of devices. With 3" in getattr(told[0], "text", "")
+
+
 def test_a_job_cannot_multiply_a_cap_by_overlapping_its_windows(tmp_path):
     file, options = grow(tmp_path / "mill.csv", 400), {"label": "failed", "window": "8", "epsilon": 1.0}
     overlapping = offer_for(file, stride="2", **options)

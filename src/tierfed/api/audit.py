@@ -1,6 +1,5 @@
 """`tierfed.audit`: what a curious server could learn from a finished run's job. It only reads the run."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from tierfed.api.asking import Location
 from tierfed.core import runs
 from tierfed.core.arrays import Ids
 from tierfed.core.errors import InputError
@@ -39,7 +39,6 @@ from tierfed.simulate.inputs import read_data
 from tierfed.simulate.split.audit import CuriousEdge
 
 FORMAT = 1
-Location = str | os.PathLike[str]
 _CHANGED = "This is not the data that the run trained on, so an audit would mislead. Give the same data"
 
 

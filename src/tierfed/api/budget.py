@@ -2,7 +2,7 @@
 
 from typing import Any, get_args
 
-from tierfed.api.inspection import entries_of
+from tierfed.api.asking import entries_of
 from tierfed.core.data_options import ReadOptions
 from tierfed.core.errors import InputError
 from tierfed.core.job import validated

@@ -10,6 +10,7 @@ from PIL import Image
 
 from tierfed.core.arrays import Array, Floats
 from tierfed.core.job import Job
+from tierfed.core.split_options import SPLIT_METHODS
 from tierfed.data.fleet import Inputs
 from tierfed.data.schema import Column, Scale, Schema
 from tierfed.data.words import counted
@@ -117,6 +118,7 @@ def _picture(values: Array, low: float, high: float) -> str:
 def protection(job: Job) -> list[str]:
     """What stands between a device's update and the server."""
     sums = {"plain": [], "masked": ["masked sums"], "paillier": ["Paillier sums"]}[job.protection]
+    sums = [f"{own}, which do not hide activations" for own in sums] if job.method in SPLIT_METHODS else sums
     noise = [f"clipping and noise for each {job.unit} (epsilon {job.epsilon:g})"] if job.unit else []
     noise += [f"decorrelation {job.decorrelation:g}"] if job.decorrelation else []
     return sums + noise + ["int8 rounding"] * (job.compress == "int8")
@@ -205,8 +207,7 @@ def _cut_table(cut: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     metrics = [name for name in ("accuracy", "pr_auc", "r2") if name in cut["trials"][0]["metrics"]]
     rows = [
         [
-            trial.get("defence", "this run"),
-            trial["cut"],
+            trial.get("defence", "this run") + f" at {trial['cut']!r}" * (trial["cut"] != cut["cut"]),
             trial["inputs"]["verdict"],
             f"{trial['inputs']['recovered']}/{trial['inputs']['scored']}",
             f"{trial['inputs']['error']:.2f}",
@@ -217,7 +218,6 @@ def _cut_table(cut: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     ]
     return [
         "Defence",
-        "Cut",
         "Inputs",
         "Rows",
         "Error",

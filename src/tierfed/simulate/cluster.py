@@ -79,7 +79,8 @@ class Spread:
 
         self.name, self._setting = name, setting
         kind = "GPU" if setting.network.device.type == "cuda" else "CPU"
-        alive = sorted((node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"])
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        alive = sorted((node["NodeID"], node["Resources"]) for node in nodes if node["Alive"])
         filled = np.flatnonzero(setting.shards.sizes)
         seats = [node for node, has in alive for _ in range(int(has.get(kind, 0)))][: len(filled)]
         if not seats:

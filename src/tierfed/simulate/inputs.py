@@ -1,6 +1,6 @@
 """A job's data and starting model, read and checked before any device is asked anything."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +25,7 @@ from tierfed.protocol.agreement import Terms
 if TYPE_CHECKING:
     from tierfed.data.vertical import Joined
 
-_FEWEST_PRIVATE = 10
+_FEWEST_PRIVATE, _FEWEST_HIDDEN = 10, 100
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,20 @@ class Inputs:
             check_records(job, self.loaded.schema)
         if job.unit:
             self._check_private()
+        if job.unit == "device" and (devices := len(self.loaded.fleet.names)) < _FEWEST_HIDDEN:
+            self.loaded.notices.append(
+                f"Warning: hiding all of a device's data takes hundreds of devices. With {devices}, expect a model "
+                "that is mostly noise. For a few sites, use privacy_unit record."
+            )
+
+    def adopt(self, settled: Job) -> bool:
+        """If the settled job wants other validation rows, take it, deal the rows again, and say so."""
+        if (share := settled.validation or 0) == (self.job.validation or 0):
+            return False
+        assert self.loaded.validating
+        self.job, self.loaded = settled, self.loaded.validating(share)
+        self.joined = self.joined and replace(self.joined, loaded=self.loaded)
+        return True
 
     def places(self) -> Places:
         sources = self._given.sources

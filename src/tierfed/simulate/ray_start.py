@@ -1,5 +1,6 @@
 """Starts a private Ray on loopback, or joins a cluster."""
 
+import logging
 import os
 import secrets
 import socket
@@ -70,10 +71,10 @@ def _local(home: Path) -> Iterator[None]:
             from ray._private import ray_constants
         # Ray read its environment when it was imported, which the program may have done first.
         ray_constants.ENABLE_RAY_CLUSTER = False
-        ray._raylet.Config.initialize("")
+        ray._raylet.Config.initialize("")  # type: ignore[attr-defined]
         try:
             with _environment(**homes):
-                ray.init("local", include_dashboard=False, logging_level="error", _temp_dir=str(home))
+                ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=str(home))
             yield
         finally:
             ray.shutdown()
@@ -85,7 +86,7 @@ def _joined(address: str) -> Iterator[None]:
         import ray
     _check_reachable(address)
     try:
-        ray.init(address, logging_level="error")
+        ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise InputError(f"Cannot join the Ray at {address}: {error}") from error
     try:

@@ -75,6 +75,10 @@ class Parts:
 
 def set_up(job: Job, given: Given, earlier: Settled | None, stack: ExitStack) -> Parts:
     inputs = Inputs(job, given, Schema.model_validate_json(earlier.schema_text) if earlier else None)
+    return _parts(inputs, given, earlier, stack)
+
+
+def _parts(inputs: Inputs, given: Given, earlier: Settled | None, stack: ExitStack) -> Parts:
     loaded, job = inputs.loaded, inputs.job
     splitting = Splitting(job, inputs.network, loaded, inputs.joined) if job.method in SPLIT_METHODS else None
     job = splitting.job if splitting else job
@@ -99,9 +103,9 @@ def set_up(job: Job, given: Given, earlier: Settled | None, stack: ExitStack) ->
         else census.ask(census_tally(schema, fleet.train.y), sensitivity=1)[0]
     )
     agreed = Agreement.reach(job, schema, terms, counts, len(channel.eligible))
-    if (agreed.job.validation or 0) != (job.validation or 0):
-        assert not (guard or earlier)  # The defaults want validation rows, so deal the rows again.
-        return set_up(agreed.job, given, None, stack)
+    if inputs.adopt(agreed.job):  # The rows that are left for training must be surveyed afresh.
+        assert not (guard or earlier)
+        return _parts(inputs, given, None, stack)
     job, network = agreed.job, inputs.network
     if guard and agreed.budget:
         guard.adopt(agreed.budget)

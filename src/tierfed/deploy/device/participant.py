@@ -12,6 +12,7 @@ from safetensors import numpy as safetensors
 
 from tierfed.core.arrays import Floats, Ids
 from tierfed.core.errors import InputError
+from tierfed.core.job import Job
 from tierfed.core.marking import Marking
 from tierfed.core.methods import Method, method_class
 from tierfed.core.policy import Policy
@@ -78,14 +79,20 @@ class Participant:
         require(not self.briefing.brief.counts, "The server changed a brief that was final.")
         briefing = Briefing(self.briefing.offer, Brief.parse(bytes(self._fetch(ask.brief))))
         if briefing.brief.counts:
-            if (briefing.job.validation or 0) != self._validation:
-                self._learner.close()  # Its process starts again when needed, so the two never need memory at once.
-                self._loaded = self._holdings.load(briefing.job, self._loaded.schema)
+            if (share := briefing.job.validation or 0) != self._validation:
+                self._deal_again(briefing.job, share)
             if self._guard and briefing.budget:
                 with suppress(InputError):  # It paid twice after a crash. Each payment is then checked alone.
                     self._guard.adopt(briefing.budget)
         self.briefing, self._brief_name = briefing, ask.brief
         vars(self).pop("_fleet", None)
+
+    def _deal_again(self, job: Job, share: float) -> None:
+        if self._loaded.validating:
+            self._loaded = self._loaded.validating(share)
+            return
+        self._learner.close()  # Its process starts again when needed, so it never needs memory beside the reader's.
+        self._loaded = self._holdings.load(job, self._loaded.schema)
 
     @cached_property
     def _fleet(self) -> Fleet:

@@ -27,6 +27,7 @@ from tierfed.privacy.guard import Guard
 from tierfed.privacy.ledger import default_path
 from tierfed.protocol.agreement import Agreement, census_tally
 from tierfed.protocol.field.messages import LEFT, Status
+from tierfed.protocol.splitting import split_notice
 from tierfed.simulate.channel import Channel
 from tierfed.simulate.inputs import Given, Inputs
 
@@ -56,7 +57,8 @@ def _inputs(job: Job, given: Given) -> Inputs:
         return inputs
     counts = census_tally(loaded.schema, train.y)(train.rows)
     agreed = Agreement.reach(inputs.job, loaded.schema, inputs.terms(None), counts, len(channel.eligible)).job
-    return inputs if (agreed.validation or 0) == (inputs.job.validation or 0) else Inputs(agreed, given)
+    inputs.adopt(agreed)
+    return inputs
 
 
 def train(job: Job, given: Given, folder: runs.RunFolder | None, listen: Listener) -> Finished:
@@ -101,6 +103,8 @@ def train(job: Job, given: Given, folder: runs.RunFolder | None, listen: Listene
             names = [name for name, _, _ in cast.devices]
             homes = [home / f"device-{number}" for number in range(len(names))]
             finished = replace(finished, names=names, personal=gathered(homes, id, finished.weights))
+    if "split" in finished.summary:
+        listen(Notice(split_notice(finished.job)))
     if joined := inputs.joined:
         finished.summary["split"] |= {"parties": joined.names, "alignment": joined.counts}
     stated = {name: getattr(job, name) for name in ("data", "test", "holdout", "devices", "edges")}
@@ -113,7 +117,8 @@ def _cast(
     inputs: Inputs, given: Given, operator: Operator, home: Path, digests: list[str], salt: str
 ) -> _Cast:
     job, fleet = inputs.job, inputs.loaded.fleet
-    known = inputs.loaded.fingerprints if job.unit else ["-"]
+    places = inputs.places() if job.unit else {}
+    known = [(name, places[name]) for name in inputs.loaded.fingerprints] if job.unit else [("-", None)]
     edges = [
         operator.invite(edge=True, name=f"edge {n + 1}")[0] for n in range(job.edges if job.edges > 1 else 0)
     ]
@@ -124,7 +129,7 @@ def _cast(
             devices.append((name, operator.invite(name=name)[0], 0))
         elif job.unit or fleet.train.sizes[number]:
             DealtShard(home / f"device-{len(devices)}.rows").write(
-                fleet, number, known[number if len(known) > 1 else 0]
+                fleet, number, *known[number if len(known) > 1 else 0]
             )
             devices.append((name, operator.invite(name=name)[0], number * job.edges // len(fleet.names)))
     write_json(home / _CAST, **vars(cast := _Cast(edges, devices, digests, salt)))
