@@ -56,7 +56,7 @@ def summary(result: dict[str, Any]) -> None:
     if "score_threshold" in details:
         say(wording.alarms(details))
     cost, kept = result["cost"], result["kept_round"]
-    line = f"{result['rounds']} rounds in {wording.duration(cost['train_seconds'])}"
+    line = f"{result['rounds']} round{'s' * (result['rounds'] != 1)} in {wording.duration(cost['train_seconds'])}"
     line += f", keeping round {kept}" if kept != result["rounds"] else ""
     if cost["bytes_up"]:
         line += (

@@ -83,10 +83,11 @@ def privacy(summary: dict[str, Any]) -> str:
         sums = hidden[summary["aggregation"]] + " " if adds else ""
         return f"{sums}Without differential privacy, the model may remember rows that it trained on."
     unit = "any one record" if spent["unit"] == "record" else "all the data of any one device"
+    factor = f"{math.exp(spent['epsilon']):.3g}" if spent["epsilon"] <= 20 else f"e^{spent['epsilon']:.4g}"
     return (
         f"Differential privacy for a {spent['unit']}: epsilon {spent['epsilon']:.3g}, delta {spent['delta']:g}. "
         f"Leaving out {unit} changes the chance of any result by a factor of at most "
-        f"{math.exp(min(spent['epsilon'], 700)):.3g}, give or take {spent['delta']:g}. "
+        f"{factor}, give or take {spent['delta']:g}. "
         f"This holds against {spent['against']}. It does not cover {'; '.join(spent['not_covered'])}."
     )
 

@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 
 from tierfed.core.errors import TierfedError
+from tierfed.core.lite import left_out
 from tierfed.core.policy import Policy, releases
 from tierfed.deploy.device.holdings import Holdings
 from tierfed.deploy.device.participant import Participant
@@ -273,7 +274,7 @@ class Agent:
         except Exception as error:  # Whatever a server sends, the device lives on.
             if isinstance(error, errors.HttpError) or _of_the_disk(error):
                 raise
-            self._decline(SPENT if isinstance(error, BudgetSpent) else problem, str(error))
+            self._decline(SPENT if isinstance(error, BudgetSpent) else problem, left_out(error) or str(error))
             return
         self._taken = participant, sender
         for text in (*participant.notices, f"Taking job {id}: {job.method} of {job.model}. {releases(job)}"):
@@ -282,7 +283,9 @@ class Agent:
     def _decline(self, reason: str, detail: str) -> None:
         """Only `reason` leaves the device. `detail` may quote its data."""
         self._declined = reason
-        self._say(f"Warning: declined job {self._job}: {reason}. {detail}".rstrip())
+        self._say(
+            f"Warning: declined job {self._job}: {reason.partition('; its own log')[0]}. {detail}".rstrip()
+        )
 
     def _carry_out(self, work: Work, data: bytes, participant: Participant, sender: Sender) -> _Outgoing:
         offer = sender.offer

@@ -13,6 +13,8 @@ from tierfed.deploy.device.holdings import Holdings
 from tierfed.deploy.members.enrolment import home_of, occupy
 from tierfed.deploy.members.membership import Membership
 
+_QUIET = 8  # Seconds. Joining is tried for a minute, which is too long to say nothing.
+
 
 @contextlib.contextmanager
 def leaving_on_sigterm() -> Iterator[None]:
@@ -44,12 +46,18 @@ def run_device(
 
     folder = home_of(home, code)
     lock = occupy(folder)  # Two agents with one identity could answer one sum twice.
+    slow = threading.Timer(
+        _QUIET, say, ["No answer yet. Still dialling: check the cloud's address and firewall."]
+    )
+    slow.start()
     try:
         with (
             leaving_on_sigterm(),
             Membership(folder, code, where(), edge=edge, represent=represent) as member,
         ):
+            slow.cancel()
             say(f"This is {member.name}, with its key in {folder}. It is waiting for a job.")
             Agent(member, holdings, policy, say, position=where).run(jobs=jobs)
     finally:
+        slow.cancel()
         lock.release()
