@@ -33,7 +33,7 @@ from tierfed.deploy.members.founding import init, registry_at
 from tierfed.deploy.members.messages import BATCH, Report, Sighting
 from tierfed.deploy.members.operator import Operator
 from tierfed.deploy.net.client import Client
-from tierfed.protocol.credentials import CLOUD, Role
+from tierfed.protocol.credentials import CLOUD, Application, Code, Role
 
 WATCH = """() => {
   window.seen = { frames: [], tasks: [], inputs: [] };
@@ -59,15 +59,20 @@ class Crowd:
         self._random, self._serial = random.Random(0), 0
         with Operator(folder) as operator:
             codes = operator.invite(edge=True, name="edge", count=edges)
-            for start in range(0, devices, 10_000):
-                operator.invite(name=f"gateway-{start // 10_000}", count=min(devices - start, 10_000))
+            invitations = [
+                code
+                for start in range(0, devices, 10_000)
+                for code in operator.invite(
+                    name=f"gateway-{start // 10_000}", count=min(devices - start, 10_000)
+                )
+            ]
         keys = [enrol(folder / f"edge-{number}", code, Role.EDGE) for number, code in enumerate(codes)]
         self._edges = [(Client(key.cloud, CLOUD, key), self._near((50, 10), 8)) for key in keys]
         with registry_at(folder / "cloud") as (registry, store), store.write():
             invited = [one for one in registry.members(time.time()) if one["state"] == "invited"]
-            for one in invited:
-                key = Ed25519PrivateKey.generate().public_key().public_bytes_raw()
-                registry.certify(one["id"], Role.DEVICE, one["name"], key, time.time())
+            for code in invitations:
+                raw = (key := Ed25519PrivateKey.generate()).public_key().public_bytes_raw()
+                registry.redeem(Application(Code.parse(code).secret, raw).signed(key), time.time())
         self._ids = [one["id"] for one in invited]
         self.move(devices)
 

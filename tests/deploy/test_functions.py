@@ -77,7 +77,7 @@ def test_an_edge_starts_without_pytorch_and_wrong_settings_are_named(warm):
     ):
         done = subprocess.run(command, env=good | change, capture_output=True, text=True, timeout=120)
         assert done.returncode and named in done.stderr and "the-password" not in done.stderr, done.stderr
-    with subprocess.Popen(command, env=good) as process:
+    with subprocess.Popen(command, env=good, stderr=subprocess.PIPE, text=True) as process:
         try:
             wait_for_port(port, process)
             eventually(lambda: "south" in [edge["name"] for edge in warm.operator.overview()["edges"]])
@@ -85,6 +85,7 @@ def test_an_edge_starts_without_pytorch_and_wrong_settings_are_named(warm):
             assert not any("torch" in part.path for part in worker.memory_maps())
         finally:
             process.terminate()
+        assert "Unclosed" not in process.stderr.read()
     warm.operator.revoke("south")
 
 

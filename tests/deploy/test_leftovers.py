@@ -1,30 +1,38 @@
 """Servers that were frozen, or have lost their blobs, and what they leave in their stores."""
 
+import asyncio
 import shutil
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from deploy.crew import Crew
-from deploy.test_instances import CREDENTIALS, OFFER, TASK
+from deploy.test_instances import CREDENTIALS, OFFER, TASK, answer
 from reference import fleet, mlp
 
 from tierfed.deploy.device.agent import Agent
-from tierfed.deploy.jobs import catalogue
+from tierfed.deploy.jobs import catalogue, station
 from tierfed.deploy.jobs.operating import Jobs
 from tierfed.deploy.jobs.presence import Attendance
 from tierfed.deploy.jobs.roll import Heard
 from tierfed.deploy.jobs.station import Station
 from tierfed.deploy.jobs.workbench import Post
+from tierfed.deploy.members.founding import init, registry_at
+from tierfed.deploy.members.messages import Invitation
 from tierfed.deploy.net import errors
 from tierfed.deploy.trust.keyring import Keyring
 from tierfed.deploy.trust.locking import locked, unlocked
+from tierfed.privacy import masks
 from tierfed.privacy.paillier import PrivateKey
 from tierfed.privacy.wire import Refused
+from tierfed.protocol.credentials import Application, Code, Credential, Role
 from tierfed.protocol.field.edge_step import EdgeStep, Event, first_record
-from tierfed.protocol.field.messages import Presence, Report, Result, Standing
+from tierfed.protocol.field.messages import Presence, Reply, Report, Result, Standing
 from tierfed.protocol.field.patience import SILENCE
 
 DATA = fleet((8, 8, 8))
@@ -115,3 +123,46 @@ def test_no_count_of_bytes_that_devices_state_makes_a_result_that_cannot_be_sent
     record = replace(first_record(0, OFFER, TASK, CREDENTIALS, 0), bytes_up=2**53 - 2**39)
     (step := EdgeStep(0, OFFER, TASK, record)).group(0).apply(Event("unable", 1, 1, 2**40), 100)
     assert Result(job=OFFER.id, step=1, parts=(), bytes_up=step.counted().bytes_up).bytes_up == 2**53 - 1
+
+
+def test_a_long_upload_whose_stage_ends_while_it_is_checked_is_late_and_not_refused(monkeypatch):
+    group = (step := EdgeStep(0, OFFER, TASK, first_record(0, OFFER, TASK, CREDENTIALS, 0))).group(0)
+
+    def overtaken(*_):
+        group.apply(Event("give up", 1), 100)
+        raise Refused("The Upload message is too late.")
+
+    monkeypatch.setattr(station, "checked", overtaken)
+    edge = Station(SimpleNamespace(store=SimpleNamespace(alone=True), vault=None))
+    edge.bench.post, edge.bench.step = Post(position=(1, 2)), step
+    assert asyncio.run(edge.receipt(1, Reply(step=1, turn=0, stage=0, blob_size=9), b"", None)) == "late"
+
+
+def test_a_member_that_a_restored_database_forgot_cannot_take_over_the_next_holder_of_its_id(tmp_path):
+    init(tmp_path)
+    with registry_at(tmp_path / "cloud") as (registry, _):
+        (code,) = registry.invite(Invitation(), "https://127.0.0.1:9", "operator", 0)
+        forgotten = partial(registry.certify, 2, Role.DEVICE, "old", bytes(32), 0)
+        with pytest.raises(errors.Revoked):
+            forgotten()
+        raw = (key := Ed25519PrivateKey.generate()).public_key().public_bytes_raw()
+        registry.redeem(Application(Code.parse(code).secret, raw).signed(key), 0)
+        with pytest.raises(errors.Revoked):
+            forgotten()
+        assert Credential.from_bytes(registry.credentials([2], 0)[2]).raw_key == raw
+
+
+def test_a_masked_sum_of_no_weight_gives_no_part(monkeypatch):
+    upload = masks.Device.upload
+    monkeypatch.setattr(
+        masks.Device, "upload", lambda device, inbox, *_: upload(device, inbox, np.zeros(5), 0)
+    )
+    task = TASK.model_copy(update={"ask": TASK.ask.model_copy(update={"kind": "round"})})
+    step, devices, sent = EdgeStep(0, OFFER, task, first_record(0, OFFER, task, CREDENTIALS, 0)), {}, {}
+    found = step.group(0).sum
+    for stage in range(found.stages):
+        for id in CREDENTIALS:
+            sent[stage, id] = data = answer(devices, id, stage, found.request(id)).to_bytes()
+            found.record(found.check(id, data))
+        found.advance()
+    assert found.result(list(CREDENTIALS), lambda id: sent[found.upload_stage, id]) == []

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import urlsplit
 
 import click
 
@@ -70,8 +71,12 @@ def _resolved(where: dict[str, Any]) -> dict[str, Any]:
 
 
 def _serve(server: Any, what: str, host: str) -> None:
-    if host == "127.0.0.1" and host not in server.address:
-        click.echo("Only this machine can connect. To serve others, add --host 0.0.0.0.", err=True)
+    if host == "127.0.0.1" and urlsplit(server.address).hostname not in (host, "localhost"):
+        click.echo(
+            f"Warning: it listens on loopback only, so {server.address} reaches it only through a proxy on this "
+            "machine. To serve that address itself, add --host 0.0.0.0.",
+            err=True,
+        )
     with contextlib.suppress(KeyboardInterrupt):
         server.run(lambda: click.echo(f"{printable(what)} is listening at {server.address}"))
 
@@ -106,7 +111,7 @@ def init(
 @click.command()
 @click.option("--edge", is_flag=True, help="Invite an edge, not a device.")
 @click.option("--name", help="What to call it. With --count, NAME-1, NAME-2 and so on.")
-@click.option("--count", type=int, default=1, help="How many codes to print, one a line.")
+@click.option("--count", type=int, default=1, show_default=True, help="How many codes to print, one a line.")
 @click.option("--expires", metavar="TIME", default="24h", show_default=True, help="Such as 30m, 12h or 7d.")
 @FEDERATION
 def invite(edge: bool, name: str | None, count: int, expires: str, federation: str) -> None:

@@ -1,10 +1,12 @@
 """One instance of a function: whole requests in, whole replies out, and nothing left running between them."""
 
 import asyncio
+import atexit
 import logging
 import os
 import threading
 from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import wait
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
 
@@ -84,6 +86,7 @@ class Instance:
                 loop.set_task_factory(_tracked)
                 threading.Thread(target=loop.run_forever, daemon=True).start()  # It runs only requests.
                 self._running = loop, parts
+                atexit.register(lambda: wait([asyncio.run_coroutine_threadsafe(parts.edge.close(), loop)], 2))
                 _run(loop, _introduce(parts))
             return self._running
 

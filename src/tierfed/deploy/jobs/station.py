@@ -325,6 +325,11 @@ class Station:
         except Overtaken:
             await self.look()
             return "again"
+        except Refused:
+            if step.wants(
+                group, device, reply
+            ):  # Else the stage ended while a long upload was being checked.
+                raise
         return "late"
 
     async def work_for(self, device: int) -> tuple[Work, list[Buffer]] | None:

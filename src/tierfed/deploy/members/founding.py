@@ -48,7 +48,7 @@ def registry_at(
 def _appoint(registry: Registry, store: Store, folder: Path, id: int, role: Role, address: str) -> None:
     key = own_key(folder / KEY).public_key().public_bytes_raw()
     with store.write() as db:
-        db.execute(upsert(MEMBERS), {"id": id, "role": role, "name": role})
+        db.execute(upsert(MEMBERS), {"id": id, "role": role, "name": role, "key": key})
         papers = registry.certify(id, role, role.value, key, time.time())
     Keyring.create(folder, registry.root_key.public_key().public_bytes_raw(), address, papers)
 

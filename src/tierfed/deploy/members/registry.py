@@ -98,13 +98,15 @@ class Registry:
                 self._note("enrolled", row.name, f"as {row.role} {row.id}")
             elif row.key != key:
                 raise BadCode("This code has been used. Ask an operator for a new one.")
+            db.execute(MEMBERS.update().where(_M.id == row.id).values(key=key))
             return self.certify(row.id, Role(row.role), row.name, key, now)
 
     def certify(self, id: int, role: Role, name: str, key: bytes, now: float) -> Papers:
         papers = tls.issue(self.root_key, id, role, name, key, now)
         with self._store.write() as db:
-            update = MEMBERS.update().where(_M.id == id, ~_M.revoked)
-            if not db.execute(update.values(key=key, credential=papers.credential)).rowcount:
+            # After a backup is restored, the id may have gone to another.
+            update = MEMBERS.update().where(_M.id == id, _M.key == key, ~_M.revoked)
+            if not db.execute(update.values(credential=papers.credential)).rowcount:
                 raise Revoked(f"{name!r} has been revoked.")
         return papers
 
