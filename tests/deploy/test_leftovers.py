@@ -98,7 +98,7 @@ def test_a_job_whose_blobs_are_lost_can_be_cancelled_and_the_next_one_runs(crew,
 
 def test_the_stores_alone_do_not_open_the_paillier_key_and_it_goes_with_the_job(crew, held):
     for pair in DATA:
-        crew.join(pair, allow="paillier")
+        crew.join(pair, allow="plain,paillier")
     id = crew.federation.submit(DATA[0], model=mlp(), aggregation="paillier", key_bits=2048, devices=3)
     assert held.reached.wait(120)
     path, identity = crew.cloud.folder / "jobs" / id / "secret-paillier", Keyring(crew.cloud.folder).key

@@ -105,9 +105,19 @@ class Membership:
         return member
 
     def request(
-        self, method: str, path: str, body: Any = None, timeout: float = 30, *, patience: float | None = None
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        timeout: float = 30,
+        *,
+        patience: float | None = None,
+        not_cloud: bool = False,
     ) -> bytes:
-        """A signed request to the device's edge, as `Client.request`. It may end up at another edge."""
+        """A signed request to the device's edge, as `Client.request`. It may end up at another edge.
+
+        With `not_cloud` it is `Refused` before it would go to the cloud's own.
+        """
         data, retries = to_bytes(body), Retries(self._patience if patience is None else patience)
         silent: tuple[Session, float] | None = None
         rejoined = False
@@ -115,6 +125,9 @@ class Membership:
             session = None
             try:
                 session = self._session()
+                require(
+                    not (not_cloud and session.edge.id == CLOUD), "This must not go to the cloud's own edge."
+                )
                 return session.client.request(method, path, data, timeout, patience=0)
             except (errors.NoSession, errors.Lapsed) as error:
                 self._drop(session)
