@@ -137,7 +137,7 @@ def test_a_device_never_answers_a_round_twice(crew, meddle, options):
 
     meddle(ask_again)
     for pair in DATA:
-        crew.join(pair, allow="paillier")
+        crew.join(pair, allow="plain,paillier")
     trains_as_usual(crew, **options)
 
 

@@ -25,7 +25,7 @@ from tierfed.deploy.storage.blobs import MAX_BLOB
 from tierfed.privacy.fixed_point import OutOfRange
 from tierfed.privacy.ledger import BudgetSpent
 from tierfed.privacy.wire import Buffer, Refused, require
-from tierfed.protocol.credentials import Role
+from tierfed.protocol.credentials import CLOUD, Role
 from tierfed.protocol.field import cuts
 from tierfed.protocol.field.briefing import Unanswered, offered_job
 from tierfed.protocol.field.messages import (
@@ -45,6 +45,11 @@ from tierfed.protocol.field.patience import HEARTBEAT, MOST_HOLD
 
 _PATIENCE = 5.0  # For one request. The loop then says what is wrong, and goes on trying.
 _LONGEST_PAUSE = 3.0  # Short enough for the device to stay in sight.
+_LOOK_AGAIN = 5.0  # Seconds between tries to get from the cloud's own edge to another.
+_OWN_EDGE = (
+    "it can reach only the cloud's own edge, which could open its Paillier uploads; add an edge, use masked "
+    "aggregation, or run the device with --allow plain,paillier"
+)
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,7 @@ class Agent:
         self._hold = HEARTBEAT
         self._asked = math.inf  # When the poll that is under way was sent.
         self._polls, self._quiet = 0, 0.0  # The edge expects no sign of life before the second.
+        self._next_move = 0.0
         self.jobs_ended = 0
 
     def stop(self) -> None:
@@ -169,8 +175,31 @@ class Agent:
         finally:
             self._busy = False
 
+    @property
+    def _wary(self) -> bool:
+        """The cloud holds the Paillier key, so to its own edge a ciphertext is a plain upload."""
+        encrypts = self._taken is not None and self._taken[1].job.protection == "paillier"
+        return encrypts and "plain" not in self._policy.allow
+
+    def _keep_from_cloud(self) -> None:
+        """Move to a separate edge, or else decline until there is one."""
+        if self.member.edge == CLOUD and time.monotonic() >= self._next_move:
+            self._next_move = time.monotonic() + _LOOK_AGAIN
+            self.member.move(self.member.position)
+        if (edge := self.member.edge) == CLOUD:
+            self._outgoing = None
+            if not self._declined:
+                self._decline(_OWN_EDGE, "")
+        elif edge is not None and self._declined == _OWN_EDGE:
+            self._declined = None
+            self._say(f"Taking job {self._job} after all, at a separate edge.")
+
+    def _send(self, method: str, path: str, body: bytes | None, timeout: float, patience: float) -> bytes:
+        secret = self._wary and self._outgoing is not None
+        return self.member.request(method, path, body, timeout, patience=patience, not_cloud=secret)
+
     def _request(self, method: str, path: str, body: bytes | None, patience: float = 60) -> bytes:
-        return self.member.request(method, path, body, 60, patience=patience)
+        return self._send(method, path, body, 60, patience)
 
     def _fetch(self, name: str, most: int = MAX_BLOB) -> Buffer:
         return memoryview(download(self._request, f"/v1/work/{self._job}/blobs/{name}", most))
@@ -196,9 +225,7 @@ class Agent:
         self._polls, self._asked = self._polls + 1, time.monotonic()
         self._quiet = self._asked + poll.hold - HEARTBEAT
         try:
-            answer = self.member.request(
-                "POST", "/v1/work", poll.framed(*parts), 5 + poll.hold, patience=_PATIENCE
-            )
+            answer = self._send("POST", "/v1/work", poll.framed(*parts), 5 + poll.hold, _PATIENCE)
         finally:
             self._asked = math.inf
         order, data = Order.unframed(answer)
@@ -206,6 +233,8 @@ class Agent:
         return order, data
 
     def _exchange(self) -> None:
+        if self._wary:
+            self._keep_from_cloud()
         reply, parts = self._reply(self._outgoing) if self._outgoing else (None, [])
         order, data = self._poll(reply, parts)
         if self._outgoing and order.receipt == "accepted" and not self._outgoing.withdrawn:
@@ -295,6 +324,9 @@ class Agent:
 
         try:
             require(work.ask.job == offer.id, "The order is for another job.")
+            require(
+                not (self._wary and work.seat.edge == CLOUD), "The cloud's own edge would add this upload."
+            )
             return _Outgoing(work, Transfer(sender.answer(work, data[: work.request_size], release)))
         except OutOfRange as error:
             self._say(f"Warning: sent nothing in round {work.ask.round + 1}. {error}")

@@ -37,7 +37,7 @@ _CAST = "cast.json"
 
 @dataclass(frozen=True)
 class _Cast:
-    edges: list[str]  # Invitations. With one edge there are none, since the cloud serves as that.
+    edges: list[str]  # Invitations. There are none where the cloud serves as the one edge.
     devices: list[tuple[str, str, int]]  # Each one's name, invitation and edge.
     digests: list[str]
     salt: str
@@ -119,9 +119,8 @@ def _cast(
     job, fleet = inputs.job, inputs.loaded.fleet
     places = inputs.places() if job.unit else {}
     known = [(name, places[name]) for name in inputs.loaded.fingerprints] if job.unit else [("-", None)]
-    edges = [
-        operator.invite(edge=True, name=f"edge {n + 1}")[0] for n in range(job.edges if job.edges > 1 else 0)
-    ]
+    apart = job.edges > 1 or job.protection == "paillier"  # The cloud's own edge could open each ciphertext.
+    edges = [operator.invite(edge=True, name=f"edge {n + 1}")[0] for n in range(job.edges * apart)]
     devices: list[tuple[str, str, int]] = []
     for number, name in enumerate((inputs.joined or fleet).names):
         if inputs.joined:
