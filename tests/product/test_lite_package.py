@@ -1,8 +1,10 @@
-"""tierfed-lite, built as a release is: an sdist, and then a wheel from it."""
+"""Both packages, built as a release is: an sdist, and then a wheel from it."""
 
+import ast
 import email
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -55,25 +57,63 @@ def build(project, target, out):
     return made
 
 
+def released(source, folder):
+    with tarfile.open(build(source, "sdist", folder / "sdist")) as sdist:
+        sdist.extractall(folder / "unpacked", filter="data")
+    (project,) = (folder / "unpacked").iterdir()
+    return project, build(project, "wheel", folder / "released")
+
+
 @pytest.fixture(scope="module")
 def wheels(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lite")
-    with tarfile.open(build(ROOT / "lite", "sdist", folder / "sdist")) as sdist:
-        sdist.extractall(folder / "unpacked", filter="data")
-    (project,) = (folder / "unpacked").iterdir()
-    return build(project, "wheel", folder / "released"), build(ROOT / "lite", "wheel", folder / "direct")
+    return released(ROOT / "lite", folder)[1], build(ROOT / "lite", "wheel", folder / "direct")
+
+
+def check_wheel(path):
+    source = [file for file in (ROOT / "src/tierfed").rglob("*") if file.is_file() and file.suffix != ".pyc"]
+    with zipfile.ZipFile(path) as wheel:
+        info = "-".join(path.name.split("-")[:2]) + ".dist-info/"
+        own = {name for name in wheel.namelist() if not name.startswith(info)}
+        assert own == {file.relative_to(ROOT / "src").as_posix() for file in source}
+        assert {"tierfed/report/live/static/page.js", "tierfed/report/templates/run.html"} <= own
+        assert wheel.read(f"{info}licenses/LICENSE") == (ROOT / "LICENSE").read_bytes()
+        assert b"tierfed = tierfed.cli.main:main" in wheel.read(f"{info}entry_points.txt")
 
 
 def test_a_wheel_holds_the_source_the_licence_and_the_command(wheels):
     for path in wheels:
-        with zipfile.ZipFile(path) as wheel:
-            names = wheel.namelist()
-            assert {"tierfed/py.typed", "tierfed/cli/main.py", "tierfed/learn/plans/worker.py"} <= set(names)
-            assert all(name.startswith(("tierfed/", "tierfed_lite-")) for name in names)
-            assert not any(name.endswith(".pyc") for name in names)
-            assert any(name.endswith("/LICENSE") for name in names)
-            (scripts,) = (name for name in names if name.endswith("entry_points.txt"))
-            assert b"tierfed = tierfed.cli.main:main" in wheel.read(scripts)
+        check_wheel(path)
+
+
+def test_tierfed_s_release_takes_nothing_stray_from_a_checkout(tmp_path):
+    checkout = tmp_path / "checkout"
+    shutil.copytree(ROOT / "src", checkout / "src")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, checkout)
+    (checkout / "federation").mkdir()
+    for name in ("federation/key.pem", "patients.csv"):
+        (checkout / name).write_text("secret")
+    project, wheel = released(checkout, tmp_path)
+    assert {path.name for path in project.iterdir()} == {
+        "src",
+        "pyproject.toml",
+        "README.md",
+        "LICENSE",
+        "PKG-INFO",
+    }
+    check_wheel(wheel)
+
+
+def test_no_module_needs_a_posix_system_to_be_imported():
+    posix = {"fcntl", "resource", "pwd", "grp", "termios", "tty", "pty", "syslog", "uvloop", "gunicorn"}
+    for file in (ROOT / "src").rglob("*.py"):
+        for statement in ast.parse(file.read_bytes()).body:
+            if isinstance(statement, ast.Import | ast.ImportFrom):
+                names = (
+                    [statement.module] if hasattr(statement, "module") else [n.name for n in statement.names]
+                )
+                assert posix.isdisjoint(name.partition(".")[0] for name in names), file
 
 
 def test_its_metadata_keeps_step_with_tierfed_s_and_asks_for_nothing_heavy(wheels):
@@ -104,12 +144,15 @@ def test_a_device_reads_and_trains_where_pytorch_cannot_be_imported(wheels, tmp_
     np.save(tmp_path / "weights.npy", network.read())
     (tmp_path / "plan").write_bytes(export_plan(network, Objective(), x[:4], y[:4], shift=False))
 
-    def python(*arguments):
+    def run(*arguments):
         environment = os.environ | {"PYTHONPATH": str(site)}
-        done = subprocess.run(
-            [sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True
+        return subprocess.run(
+            [sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
         )
-        assert done.returncode == 0, done.stderr.decode()
+
+    def python(*arguments):
+        done = run(*arguments)
+        assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 
     source, accuracy, heavy = python("-c", DEVICE)
@@ -117,3 +160,11 @@ def test_a_device_reads_and_trains_where_pytorch_cannot_be_imported(wheels, tmp_
     assert accuracy > 0.9
     assert heavy == []
     assert python("-m", "tierfed", "inspect", "rows.csv", "--json")["rows"] == 300
+    (tmp_path / "rows.xlsx").touch()
+    for words, advice in [
+        ("train rows.csv", "install tierfed."),
+        ("init", "[edge]"),
+        ("inspect rows.xlsx", "[excel]"),
+    ]:
+        done = run("-m", "tierfed", *words.split())
+        assert done.returncode == 2 and advice in done.stderr

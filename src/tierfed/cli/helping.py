@@ -78,11 +78,13 @@ def in_sections(sections: dict[str, list[str]]) -> type[click.Command]:
     return Sectioned
 
 
-def suggest(error: click.NoSuchOption) -> None:
+def with_our_name(error: click.NoSuchOption) -> click.NoSuchOption:
     """Where the word is another tool's name for an option, suggest that option and not those spelt like it."""
     known = [option.name or "" for option in error.ctx.command.params] if error.ctx else []
-    if meant := our_name(error.option_name.lstrip("-"), known):
-        error.possibilities = ["--" + meant.replace("_", "-")]
+    if not (meant := our_name(error.option_name.lstrip("-"), known)):
+        return error
+    advice = f"No such option {error.option_name!r}. Did you mean '--{meant.replace('_', '-')}'?"
+    return click.NoSuchOption(error.option_name, advice, ctx=error.ctx)
 
 
 def unquoted(words: Sequence[str], complaint: str) -> str:

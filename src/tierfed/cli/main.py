@@ -1,5 +1,6 @@
 """The `tierfed` command. Each subcommand imports what it needs when it runs, so that help is instant."""
 
+import io
 import sys
 from typing import NoReturn
 
@@ -37,14 +38,22 @@ def _fail(complaint: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
+def _plain_output() -> None:
+    """A pipe or a file gets UTF-8 and untouched line ends on every system. A terminal keeps its encoding."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        if sys.stdout.isatty():
+            sys.stdout.reconfigure(errors="backslashreplace")
+        else:
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
 def main() -> None:
+    _plain_output()
     collect_less_often(staying=not _STAYING.isdisjoint(sys.argv[1:3]))
     try:
         cli.main(prog_name="tierfed", standalone_mode=False)
     except click.ClickException as error:
-        if isinstance(error, click.NoSuchOption):
-            helping.suggest(error)
-        error.show()
+        (helping.with_our_name(error) if isinstance(error, click.NoSuchOption) else error).show()
         sys.exit(2)
     except click.Abort:
         again = " An unfinished run goes on with: tierfed train --resume RUN"
