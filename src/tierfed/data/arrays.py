@@ -17,7 +17,7 @@ _MAX_CLASSES = 1_000_000
 _HASHED_LAZY_ROWS = 16
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # Not frozen, which would triple the time to make a million.
 class Pair:
     """One device's inputs and labels. `x` may make its rows only when they are asked for."""
 
@@ -65,8 +65,12 @@ def read(pairs: Sequence[Pair], test: Pair | None, request: Request) -> Corpus:
     filled = [pair for pair in pairs if len(pair.y)]
     if not filled:
         raise InputError("No device has any rows. Give at least one (x, y) pair that is not empty.")
-    for number, pair in enumerate(pairs, 1):
-        _check(pair, filled[0], f"Device {number}")
+    # Pairs of the same shapes pass or fail together, and a great fleet has few shapes.
+    firsts: dict[object, int] = {}
+    for number, pair in enumerate(pairs):
+        firsts.setdefault((pair.x.shape, pair.y.shape), number)
+    for number in firsts.values():
+        _check(pairs[number], filled[0], f"Device {number + 1}")
     if test is not None:
         _check(test, filled[0], "The test data")
         if not len(test.y):

@@ -55,4 +55,4 @@ class Batch:
 
     x: Array
     y: Array | None
-    keys: dict[str, list[Any]]
+    keys: dict[str, Any]  # Lists or Polars series.

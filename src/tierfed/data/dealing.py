@@ -14,7 +14,7 @@ from tierfed.data.labels import NO_LABEL, labelled
 from tierfed.data.partition import HOLDOUT, TRAIN, VALIDATION, deal, narrow, set_aside, shuffled, sorted_by
 from tierfed.data.schema import Schema
 from tierfed.data.signals.holdout import UNUSED
-from tierfed.data.sources import Source, device_names
+from tierfed.data.sources import Source, device_names, numbered
 from tierfed.data.words import counted, listing, number_text
 
 
@@ -65,7 +65,7 @@ def fleet_of(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fle
             dealing,
             lots,
         )
-        names = _numbered(devices)
+        names = numbered(devices)
     if timeline and schema.signal:
         # Classes often come one after another, and then the end of a recording would hold only the last.
         strata = classes if classes is not None and schema.signal.stride else np.zeros(len(y), np.uint8)
@@ -95,12 +95,8 @@ def fleet_of(corpus: Corpus, sources: Sequence[Source], request: Request) -> Fle
     return _fleet(names, train, shards(VALIDATION), shards(HOLDOUT), corpus, request)
 
 
-def _numbered(devices: int) -> list[str]:
-    return [f"device{number}" for number in range(1, devices + 1)]
-
-
 def _names(corpus: Corpus, sources: Sequence[Source]) -> list[str]:
-    return device_names(sources) if len(sources) > 1 else _numbered(len(corpus.sizes))
+    return device_names(sources) if len(sources) > 1 else numbered(len(corpus.sizes))
 
 
 def _fleet(
@@ -127,7 +123,7 @@ def _groups(corpus: Corpus, request: Request) -> tuple[Ids, list[str]] | None:
         if kind == "iid" and len(names) < (options.devices or 2):
             return None
         if kind == "iid" and options.devices and options.devices < len(names):
-            return subjects % options.devices, [f"device{number + 1}" for number in range(options.devices)]
+            return subjects % options.devices, numbered(options.devices)
     if groups and options.devices not in (None, len(groups[1])):
         raise InputError(
             f"{options.partition} makes {counted(len(groups[1]), 'device')}, not {options.devices}. "

@@ -22,7 +22,7 @@ def blocks(x: Inputs, start: int, stop: int, *, step: int = 1) -> Iterator[Array
 def ordered(arrays: Iterable[Array]) -> str:
     digest = hashlib.sha256()
     for array in arrays:
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        digest.update(np.ascontiguousarray(array))  # type: ignore[arg-type]
     return digest.hexdigest()[:32]
 
 

@@ -34,7 +34,7 @@ class Loaded:
     fleet: Fleet
     notices: list[str]
     _fingerprints: Callable[[], list[str]]
-    validating: "Callable[[float], Loaded] | None" = None  # Deals the rows again, with this share for validation.
+    validating: "Callable[[float], Loaded] | None" = None  # Deals again, with this share for validation.
 
     @cached_property
     def fingerprints(self) -> list[str]:

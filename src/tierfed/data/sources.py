@@ -146,8 +146,14 @@ def check_unpacked(path: Path, size: int, limit: float = MAX_BYTES) -> bool:
     return True
 
 
+def numbered(devices: int) -> list[str]:
+    return [f"device{number}" for number in range(1, devices + 1)]
+
+
 def device_names(sources: Sequence[Any]) -> list[str]:
     """A unique name for each source: its file's name, after its folder's where files share a name."""
+    if all(type(source) is Pair for source in sources):
+        return numbered(len(sources))
     paths = [path_of(source) for source in sources]
     names = [
         Path(path.absolute().name.removesuffix(".gz")).stem if path else f"device{number}"

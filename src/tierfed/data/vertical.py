@@ -21,6 +21,7 @@ from tierfed.data.tables import sites
 from tierfed.data.tables.alignment import Alignment, align
 from tierfed.data.tables.formats import open_table
 from tierfed.data.tables.leaks import giveaways, leak_warning
+from tierfed.data.tables.notation import shared_notation
 from tierfed.data.tables.table import Table
 from tierfed.data.transform import Scaled
 from tierfed.data.words import listing, name_key, natural
@@ -198,7 +199,7 @@ class _Parties:
                 "shape": (len(order),),
                 "keys": (self._id,),
             }
-            | {name: self._agreed(name) for name in ("decimal", "date_order")}
+            | shared_notation([corpus.schema for corpus in own])
         )
         if y is not None and not self._given:
             others = [name for name in giveaways(x, y, schema) if name not in own[holder].schema.features]
@@ -210,10 +211,6 @@ class _Parties:
         found = {key: [fact for facts in each for fact in facts[key]] for key in each[0]}
         left_out = [fact for fact in found["left_out"] if name_key(fact["name"]) != name_key(self._id)]
         return found | {"left_out": left_out, "read_as": list(dict.fromkeys(found["read_as"]))}
-
-    def _agreed(self, notation: str) -> str | None:
-        found = {getattr(corpus.schema, notation) for corpus in self._own} - {None}
-        return found.pop() if len(found) == 1 else None
 
     def features(self) -> list[Ids]:
         return [_places(self.corpus.schema, own.schema) for own in self._own]
@@ -275,4 +272,4 @@ def joined_batches(
     for start in range(0, len(order), step):
         rows = order[start : start + step]
         y = None if corpus.y is None else schema.scale_target(corpus.y[rows])
-        yield Batch(x[rows], y, {schema.keys[0]: found.ids.gather(pl.Series(rows)).to_list()})
+        yield Batch(x[rows], y, {schema.keys[0]: found.ids.gather(pl.Series(rows))})

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 
 SHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
 MISSING = frozenset({"", "?", "n/a", "na", "nan", "null", "<na>", "\\n", *SHEET_ERRORS})
@@ -16,8 +17,10 @@ _WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
 
 def tidy(text: str) -> str:
     """`text` as it is shown: without stray spaces or invisible characters, and 1.0 as 1."""
-    text = " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())
-    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
+    if not (text.isascii() and text.isprintable()):
+        text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
+    text = " ".join(text.split())
+    return whole[1] if text.endswith("0") and (whole := _WHOLE.fullmatch(text)) else text
 
 
 def fold(text: str) -> str:
@@ -31,6 +34,7 @@ def value_key(text: str, missing: Iterable[str] = ()) -> str:
     return "" if key in MISSING or key in missing else key
 
 
+@lru_cache(maxsize=2**16)  # Each table of a fleet asks for each of its columns many times.
 def name_key(name: str) -> str:
     """What all spellings of one column name have in common."""
     return fold(name.replace("_", " "))

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from tierfed.core.arrays import Array, Ids
 from tierfed.core.errors import InputError
+from tierfed.core.garbage import collector_paused
 from tierfed.data.arrays import Pair
 from tierfed.data.on_demand import OnDemand, surveyed
 from tierfed.learn.setting import seeded
@@ -102,12 +103,12 @@ def _is_values(value: Any) -> bool:
 
 def as_source(data: Any, allowance: int = _KEPT_BYTES) -> Any:
     """One device's data. Paths and data frames pass through; an empty Dataset gives None."""
+    if isinstance(data, tuple | list):
+        return _pair(data)
     if isinstance(data, str | os.PathLike) or hasattr(data, "columns"):
         return data
     if isinstance(data, DataLoader):
         raise InputError("Pass the DataLoader's .dataset, and its batch size as batch_size.")
-    if isinstance(data, tuple | list):
-        return _pair(data)
     if isinstance(data, Dataset) or (
         hasattr(data, "__getitem__") and not _is_values(data) and not isinstance(data, dict)
     ):
@@ -133,7 +134,8 @@ def as_sources(data: Any, *, unlabelled: bool = False) -> list[Any]:
         data = [_with_labels(entry) for entry in (data if isinstance(data, list) else [data])]
     listed = isinstance(data, tuple | list) and not (len(data) and _is_values(data[0]))
     entries = list(data) if listed else [data]
-    sources = [as_source(entry, _KEPT_BYTES // len(entries)) for entry in entries]
+    with collector_paused():
+        sources = [as_source(entry, _KEPT_BYTES // len(entries)) for entry in entries]
     if all(source is None for source in sources):
         raise InputError(f"There is no data. Give a list with, for each device, {_KINDS}.")
     if any(source is None for source in sources):

@@ -127,9 +127,9 @@ def inspection(found: dict[str, Any]) -> None:
     say(f"{found['rows']:,} rows ({found['kind']}). " + "; ".join(found["read_as"]))
     if label := found["label"]:
         counts = ", ".join(f"{name} ({count:,})" for name, count in label.get("classes", {}).items())
-        span = " to ".join(f"{value:g}" for value in label.get("range", ()))
+        span = " to ".join(f"{value:g}" for value in label.get("range") or ())
         aim = "score anomalies" if label["task"] == "anomaly" else label["task"]
-        say(f"Label {label['name']!r}, to {aim}: {counts or span}")
+        say(f"Label {label['name']!r}, to {aim}: {counts or span or 'no values'}")
     if found["columns"]:
         keys = ("name", "type", "missing", "detail")
         table(

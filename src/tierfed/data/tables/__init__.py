@@ -1,1 +1,1 @@
-"""Tables: from files and data frames to encoded rows. Only this package and `write` import Polars."""
+"""Tables: from files and data frames to encoded rows."""

@@ -28,6 +28,8 @@ def factorize(column: pl.Series) -> tuple[Floats, pl.Series]:
     """The distinct texts of a column, after each row's place among them, which is NaN for a null."""
     column = column.cast(pl.String)
     texts = column.drop_nulls().unique(maintain_order=True)
+    if len(texts) == len(column):  # As with times, where an Enum would cost the most and tell nothing.
+        return np.arange(len(texts), dtype=np.float64), texts
     return column.cast(pl.Enum(texts)).to_physical().cast(pl.Float64).to_numpy(), texts
 
 

@@ -21,8 +21,8 @@ _DATE = "|".join(
         rf"^{_MONTH} [0-9]{{1,2}},? [0-9]{{4}}",
     ]
 )
+_USUAL = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[ t][0-9]{2}:[0-9]{2}:[0-5][0-9]$"  # Needs no respelling.
 _TIMES = ["", " %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %H:%M%#z", " %I:%M:%S%p", " %I:%M%p"]
-
 
 # Spreadsheets count days from 30 December 1899. These are the years 1927 to 2118.
 _SERIALS, _SERIAL_OF_1970 = (10_000, 80_000), 25_569
@@ -58,10 +58,14 @@ def is_date(cells: pl.Series) -> pl.Series:
 
 def seconds(cells: pl.Series, order: str) -> pl.Series:
     """Cleaned cells as seconds, with null for those that are no date. `order` is "dmy" or "mdy"."""
+    usual = pl.select(pl.when(cells.str.contains(_USUAL)).then(cells)).to_series()
+    result = _parsed(usual.str.replace("t", " ", literal=True), "%Y-%m-%d %H:%M:%S")
+    places = result.is_null().arg_true()
+    if not len(places := places.filter(is_date(cells.gather(places)))):
+        return result
     # One spelling for each kind of date leaves few formats to try.
     text = (
-        pl.select(pl.when(is_date(cells)).then(cells))
-        .to_series()
+        cells.gather(places)
         .str.replace(r"^([0-9a-z]+)[-/. ]([0-9a-z]+),?[-/. ]([0-9]+),?t?", "${1}-${2}-${3} ")
         .str.replace(r"^([0-9]+:)", "1970-01-01 ${1}")
         .str.replace(r" ?(z|utc)$", "")
@@ -78,14 +82,14 @@ def seconds(cells: pl.Series, order: str) -> pl.Series:
         r"^[0-9]+-[a-z]+-[0-9]{2}\b": "%d-%B-%y",
         r"^[a-z]": "%B-%d-%Y",
     }
-    result = pl.repeat(None, len(cells), dtype=pl.Float64, eager=True)
     for shape, date in shapes.items():
-        left = text.str.contains(shape).fill_null(False).arg_true()
+        left = text.str.contains(shape).arg_true()
         for time in _TIMES:
             if len(left):
-                parsed = text.gather(left).str.to_datetime(
-                    date + time, time_unit="us", strict=False, cache=False
-                )
-                result.scatter(left, parsed.dt.epoch("us") / 1e6)
+                result.scatter(places.gather(left), parsed := _parsed(text.gather(left), date + time))
                 left = left.filter(parsed.is_null())
     return result
+
+
+def _parsed(text: pl.Series, form: str) -> pl.Series:
+    return text.str.to_datetime(form, time_unit="us", strict=False, cache=False).dt.epoch("us") / 1e6

@@ -85,13 +85,15 @@ class _Preview:
             enough = len(values) >= (3 if values[:1] == [0] else 5)
             return enough and len(values) >= len(cells) - 2 and len(steps) == 1 and min(steps) > 0
 
-        return len(self.rows) > 3 and [at for at, cells in self.rows.items() if counts_up(cells)] == [row]
+        others = (cells for at, cells in self.rows.items() if at != row)
+        return len(self.rows) > 3 and counts_up(self.rows[row]) and not any(map(counts_up, others))
 
     def header(self, expected: Collection[str]) -> int | None:
         top = list(self.rows)[:_TOP_ROWS]
-        matches = {row: len({name_key(cell) for cell in self.rows[row]} & set(expected)) for row in top}
-        if 2 * max(matches.values()) > len(expected):
-            return max(top, key=matches.__getitem__)
+        if expected:
+            matches = {row: len(set(map(name_key, self.rows[row])) & set(expected)) for row in top}
+            if 2 * max(matches.values()) > len(expected):
+                return max(top, key=matches.__getitem__)
         candidates = []
         for row in filter(self.is_full, top):
             if self.is_numbered_header(row):

@@ -1,9 +1,11 @@
 """How one file writes numbers and missing values, and the reading of numbers written that way."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import polars as pl
 
 from tierfed.core.data_options import ReadOptions
@@ -86,8 +88,11 @@ class Notation:
         return self._casts(cells.str.replace(",", ".", literal=True) if self.decimal == "comma" else cells)
 
     def _casts(self, cells: pl.Series) -> bool:
-        numbers = cells.str.strip_chars().cast(pl.Float64, strict=False)
-        return bool(numbers.is_finite().any()) and self.is_gap(cleaned(cells.filter(numbers.is_null()))).all()
+        if (numbers := cells.cast(pl.Float64, strict=False)).has_nulls():
+            numbers = cells.str.strip_chars().cast(pl.Float64, strict=False)
+        if not np.isfinite(numbers.to_numpy()).any():
+            return False
+        return not numbers.has_nulls() or self.is_gap(cleaned(cells.filter(numbers.is_null()))).all()
 
     def ambiguous(self, cells: pl.Series) -> pl.Series:
         """Which cleaned cells could mean two different numbers."""
@@ -104,6 +109,12 @@ class Notation:
         hexadecimal = cells.str.extract(r"^0x([0-9a-f]+)$").str.to_integer(base=16, strict=False)
         value = pl.coalesce(digits.cast(pl.Float64, strict=False), hexadecimal.cast(pl.Float64))
         return pl.select(pl.when(valid).then(value)).to_series()
+
+
+def shared_notation(sources: Sequence[Notation | Schema]) -> dict[str, str | None]:
+    """The decimal mark and the order of dates, where all that have one agree."""
+    found = {name: {getattr(each, name) for each in sources} - {None} for name in ("decimal", "date_order")}
+    return {name: choices.pop() if len(choices) == 1 else None for name, choices in found.items()}
 
 
 def cleaned(cells: pl.Series) -> pl.Series:

@@ -20,6 +20,7 @@ from tierfed.data.tables.draft import LeftOut
 from tierfed.data.tables.formats import open_table
 from tierfed.data.tables.gather import Gathered, Slot, input_slots, label_slot
 from tierfed.data.tables.leaks import giveaways, leak_warning
+from tierfed.data.tables.notation import shared_notation
 from tierfed.data.tables.summary import column_facts, every_cell
 from tierfed.data.words import listing, name_key, natural, tidy
 
@@ -87,13 +88,7 @@ class Reading:
             # Drafting has already encoded the sites' own cells.
             encode(gathered.cells(slot)[0 if self.given else count :], column)
         if not self.given:
-            notations = [table.notation for table in self.tables]
-            schema = schema.model_copy(
-                update={
-                    "decimal": _agreed([notation.decimal for notation in notations]),
-                    "date_order": _agreed([notation.date_order for notation in notations]),
-                }
-            )
+            schema = schema.model_copy(update=shared_notation([table.notation for table in self.tables]))
         schema, y = self._labels(gathered.cells(inputs), schema) if label else (schema, None)
         for at, extra in enumerate(self.beside, inputs + bool(label)):
             self.besides[extra.name] = [each.apart() for each in gathered.cells(at)]
@@ -272,11 +267,6 @@ class Reading:
 def _are_classes_with_unit(cells: Sequence[Cells], unit: str) -> bool:
     """Labels such as 4G and 5G are names, though they read as numbers with a unit."""
     return bool(unit) and all(each.texts is not None and len(each.texts) <= 20 for each in cells)
-
-
-def _agreed(choices: Sequence[str | None]) -> str | None:
-    made = set(choices) - {None}
-    return made.pop() if len(made) == 1 else None
 
 
 def _pieces(array: Array) -> Iterator[Array]:

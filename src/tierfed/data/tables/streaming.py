@@ -45,5 +45,5 @@ def batches(source: Any, schema: Schema, options: ReadOptions, *, labelled: bool
             )
 
 
-def _trimmed(column: pl.Series) -> list[Any]:
-    return (column.str.strip_chars() if column.dtype == pl.String else column).to_list()
+def _trimmed(column: pl.Series) -> pl.Series:
+    return column.str.strip_chars() if column.dtype == pl.String else column

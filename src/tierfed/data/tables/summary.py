@@ -44,7 +44,17 @@ def _as_numbers(table: Table, column: pl.Series) -> Floats:
     if column.dtype != pl.String:
         return column.cast(pl.Float64).to_numpy()
     cells = Cells.of(table, column, range(len(column)))
-    keys = map(fold, cells.clean)
-    sums = pl.Series([TRUTH.get(key, zlib.crc32(key.encode())) for key in keys], dtype=pl.Float64)
-    times = dates.seconds(cells.clean, table.notation.date_order or "dmy")
-    return cells.by_row(table.notation.numbers(cells.clean).fill_null(times).fill_null(sums))
+    # No date is a number too, so the order of these readings changes no hash.
+    found = dates.seconds(cells.clean, table.notation.date_order or "dmy")
+    for reading in (table.notation.numbers, _checksums):
+        if len(rest := found.is_null().arg_true()):
+            found.scatter(rest, reading(cells.clean.gather(rest)))
+    return cells.by_row(found)
+
+
+def _checksums(clean: pl.Series) -> pl.Series:
+    # Most cleaned texts are folded already, and finding the others costs far less than folding all.
+    if len(odd := clean.str.contains(r"[^ -~]|  |[.,]00?$").arg_true()):
+        clean = clean.scatter(odd, list(map(fold, clean.gather(odd))))
+    sums = np.fromiter(map(zlib.crc32, clean.cast(pl.Binary).to_list()), np.float64, len(clean))
+    return clean.replace_strict(TRUTH, default=pl.Series(sums), return_dtype=pl.Float64)

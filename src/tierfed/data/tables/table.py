@@ -35,9 +35,7 @@ class Table:
     expected_rows: int = 0  # A guess, to reserve memory by.
     categorical: Collection[str] = ()  # Columns that the format itself types as categories.
     nested: Collection[str] = ()  # Columns of lists or raw bytes, which read as empty.
-    keys: Collection[
-        str
-    ] = ()  # Columns that say when and where a row was made. They are no inputs unless asked.
+    keys: Collection[str] = ()  # Columns that say when and where a row was made: no inputs unless asked.
     identity: str | None = None  # Of a table that grows, which must stay one data set.
     # For a table that grows: given a purpose, a lot in [0, 1) for each row read, which the row keeps for good.
     lots: Callable[[int], Floats] | None = None
