@@ -12,6 +12,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 
 import tierfed
 from tierfed.core.job import METHODS
+from tierfed.core.split_options import SPLIT_METHODS
 
 
 class Tied(nn.Module):
@@ -107,8 +108,12 @@ def mean_loss(model, case):
     return nn.functional.cross_entropy(copy.deepcopy(model).eval()(x).float(), y).item()
 
 
-@pytest.mark.parametrize(("name", "executor"), RUNS)
-@pytest.mark.parametrize("method", METHODS)
+# The other split methods need more layers than most of these models have, or several parties.
+TRAININGS = [(*run, method) for run in RUNS for method in METHODS if method not in SPLIT_METHODS]
+TRAININGS += [(*run, method) for run in RUNS for method in ("split", "splitfed") if run[1] == "eager"]
+
+
+@pytest.mark.parametrize(("name", "executor", "method"), TRAININGS)
 def test_the_model_learns_and_stays_what_it_was(name, executor, method):
     case = CASES[name]
     net, (x, y) = built(case), case.data[0]

@@ -84,6 +84,11 @@ def _short(value: float) -> float:
     return float(f"{value:.2g}")
 
 
+def _batch(rows: float, most: int) -> int:
+    """A power of two that gives a device with `rows` about 40 steps an epoch."""
+    return 1 << round(math.log2(_clamp(rows / 40, 16, most)))
+
+
 def _can_validate(job: Job) -> bool:
     return not job.unit and job.method != "alone"
 
@@ -127,7 +132,7 @@ def _spread_out(job: Job, census: Census, rounds: int, epochs: float) -> Job:
 def _for_rows(job: Job, census: Census) -> Job:
     assert census.rows
     rows, width = census.rows, math.prod(census.input_shape)
-    batch = 2 ** round(math.log2(_clamp(rows / census.devices / 40, 16, 512)))
+    batch = _batch(rows / census.devices, 512)
     # The rows that one core gets through in ten seconds or so.
     affordable = 4e7 / (width + 100) if job.model == "cnn1d" else 5e8 / (width + 100)
     useful = _clamp(rows / 12, 70, 200)  # Epochs. A small table is soon learned by heart.
@@ -158,7 +163,7 @@ def _for_anomalies(job: Job, census: Census) -> Job:
     assert census.rows
     rows, width = census.rows, math.prod(census.input_shape)
     job = _spread_out(job, census, _ANOMALY_ROUNDS, _clamp(1e8 / (width + 100) / rows, 3, 100))
-    job = job.filled(batch_size=2 ** round(math.log2(_clamp(rows / census.devices / 40, 16, 512))))
+    job = job.filled(batch_size=_batch(rows / census.devices, 512))
     # The size of the gradient falls with the width of a row and with the error, which only Adam makes up for.
     return job.filled(lr=0.05 if job.optimizer == "sgd" else 0.001 if ":" in job.model else 0.003)
 
@@ -167,7 +172,7 @@ def _for_signals(job: Job, census: Census) -> Job:
     assert census.rows
     rows, width = census.rows, math.prod(census.input_shape)
     job = _spread_out(job, census, _SIGNAL_ROUNDS, _clamp(1.2e8 / (width + 100) / rows, 3, 50))
-    job = job.filled(batch_size=2 ** round(math.log2(_clamp(rows / census.devices / 40, 16, 256))))
+    job = job.filled(batch_size=_batch(rows / census.devices, 256))
     if ":" in job.model:
         return job
     job = job.filled(optimizer="sgd")

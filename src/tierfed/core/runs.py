@@ -146,9 +146,11 @@ class RunFolder:
         path = self.path / HISTORY
         return [json.loads(line) for line in path.read_bytes().splitlines()[:rounds]] if path.exists() else []
 
+    def write_history(self, records: list[dict[str, Any]]) -> None:
+        self.write(HISTORY, "".join(json.dumps(record) + "\n" for record in records))
+
     def rewind(self, rounds: int) -> list[dict[str, Any]]:
-        kept = self.history(rounds)
-        self.write(HISTORY, "".join(json.dumps(record) + "\n" for record in kept))
+        self.write_history(kept := self.history(rounds))
         return kept
 
     def append(self, record: Mapping[str, Any], *, durably: bool) -> None:

@@ -15,12 +15,11 @@ from tierfed.data.labels import labelled
 from tierfed.data.schema import Schema
 from tierfed.data.stream import Batch
 from tierfed.learn.decisions import predictions
-from tierfed.learn.executors import torch_device
 from tierfed.learn.inference import TorchPredictor
 from tierfed.learn.network import Network
 from tierfed.learn.saved import Card
 from tierfed.learn.scoring import pieces, tally_batch
-from tierfed.learn.setting import keep_freed_memory
+from tierfed.learn.setting import keep_freed_memory, torch_device
 from tierfed.learn.step import Loss, Objective
 
 

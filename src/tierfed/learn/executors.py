@@ -26,14 +26,6 @@ _HEAVY = 4_000_000
 _TRIAL_ROWS = 8
 
 
-def torch_device(accelerator: str) -> torch.device:
-    if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise InputError("PyTorch finds no CUDA device here. Leave out accelerator to train on the CPU.")
-    return torch.device("cuda")
-
-
 @dataclass(frozen=True)
 class _Trial:
     sites: list[Site]

@@ -41,7 +41,7 @@ class Finished:
             save_personal(folder.path, self.names, self.weights, self.personal)
         folder.write(runs.JOB, self.job.to_toml())
         folder.write(runs.SCHEMA, self.schema.model_dump_json(indent=1))
-        folder.write(runs.HISTORY, "".join(json.dumps(record) + "\n" for record in self.history))
+        folder.write_history(self.history)
         folder.write(runs.REPORT, report)
         folder.write(runs.SUMMARY, json.dumps(self.summary, indent=1) + "\n")
         folder.drop_checkpoint()

@@ -9,9 +9,9 @@ from tierfed.core.anomalies import Anomalies
 from tierfed.core.arrays import Array, Floats
 from tierfed.core.marking import Rule
 from tierfed.core.metrics import Classes, Numbers, as_logits
-from tierfed.data.labels import UNSEEN
 from tierfed.data.schema import Schema
 from tierfed.learn.network import Network
+from tierfed.learn.scoring import with_loss
 from tierfed.learn.step import Objective, scores_of
 
 
@@ -37,13 +37,11 @@ class TorchPredictor:
         except AttributeError:
             scores = None
         labels = self._network.labels(y)
-        if scores is not None and y.ndim == 1 and y.dtype.kind != "f":
-            # A class that training never saw has no output, and so no loss.
-            known = labels != UNSEEN
-            if self._objective.custom is None:
-                known = (labels >= 0) & (labels < max(scores[0].numel(), 2))
+        if scores is not None:
+            known = with_loss(y, scores.shape[1:].numel(), custom=self._objective.custom is not None)
             if not known.all():
-                outputs, labels = scores[known], labels[known]
+                rows = torch.from_numpy(known)
+                outputs, labels = scores[rows], labels[rows]
         loss = float(self._objective.of_batch(outputs, labels)) * len(labels)
         return None if scores is None else _as_array(scores), loss, len(labels)
 

@@ -1,4 +1,4 @@
-"""What an executor is given, and how it uses the machine's cores."""
+"""What an executor is given, and how it uses the machine."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from tierfed.core.arrays import Floats
+from tierfed.core.errors import InputError
 from tierfed.core.work import Recipe
 from tierfed.data.fleet import Shards
 from tierfed.learn.network import Network
@@ -25,6 +26,14 @@ class Setting:
     def width(self) -> int:
         """Rows in a full batch. Capping the batch size at the largest device changes no batch."""
         return int(min(self.recipe.batch_size, max(self.shards.sizes.max(), 1)))
+
+
+def torch_device(accelerator: str) -> torch.device:
+    if accelerator == "cpu" or (accelerator == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise InputError("PyTorch finds no CUDA device here. Leave out accelerator to train on the CPU.")
+    return torch.device("cuda")
 
 
 @contextmanager

@@ -6,10 +6,10 @@ from tierfed.core.defaults import Census, settle
 from tierfed.core.errors import InputError
 from tierfed.core.job import GIVEN, Job
 from tierfed.data.schema import Schema
-from tierfed.learn.executors import torch_device
 from tierfed.learn.models import architecture, for_schema, model_of
 from tierfed.learn.network import Network
 from tierfed.learn.saved import SavedModel, require_given
+from tierfed.learn.setting import torch_device
 
 
 def starting_point(

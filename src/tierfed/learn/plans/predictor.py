@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from tierfed.core.arrays import Array, Floats
-from tierfed.data.labels import UNSEEN
 from tierfed.learn.plans.errors import PlanError
 from tierfed.learn.plans.plan import Plan
+from tierfed.learn.scoring import with_loss
 
 
 class PlanPredictor:
@@ -23,11 +23,9 @@ class PlanPredictor:
 
     def outputs_and_loss(self, x: Array, y: Array) -> tuple[Floats | None, float, int]:
         """Outputs, where they are one tensor; the summed loss; and the rows in that sum."""
-        manifest, known = self._plan.manifest, np.ones(len(y), bool)
-        if manifest.outputs is not None and y.ndim == 1 and y.dtype.kind != "f":
-            # A class that training never saw has no output, and so no loss.
-            classes = max(math.prod(manifest.outputs), 2)
-            known = y != UNSEEN if manifest.custom_loss else (y >= 0) & (y < classes)
+        manifest = self._plan.manifest
+        count = None if manifest.outputs is None else math.prod(manifest.outputs)
+        known = with_loss(y, count, custom=manifest.custom_loss)
         if known.all():
             return *self._run(x, y), len(y)
         outputs, _ = self._run(x, np.where(known, y, 0))
