@@ -1,0 +1,1 @@
+"""The parts of `sweep.py`. Each takes a scale, and yields names with their costs and their floors."""
