@@ -4,6 +4,7 @@
     python benchmarks/sweep.py reading --keep s.json    some parts, ranked with those that the file already holds
 
 A floor is the least that the work needs, such as importing PyTorch, `polars.read_csv` and a bare forward pass.
+Floors are plain programs, so a command that spares Python's cycle collector can come in a little below one.
 All data is generated here, and no other benchmark uses it. Commands are timed from start to exit, in a process
 each. Calls are timed after their imports. A route's time is the server's own, from its log of a real job.
 """

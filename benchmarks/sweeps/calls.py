@@ -61,13 +61,14 @@ def fleets(scale):
     pairs = [(x[at : at + 4], y[at : at + 4]) for at in range(0, len(y), 4)]
     joining = call(floors.join, pairs)
     floor = joining._replace(seconds=joining.seconds + rounds.seconds)
+    # The hungriest goes first, since memory that an earlier call has freed does not show.
+    yield "tierfed.train: many pairs, with out", call(tierfed.train, pairs, out="run", **options), floor
     yield (
         "tierfed.train: one pair, many devices",
         call(tierfed.train, (x, y), devices=devices, **options),
         floor,
     )
     yield "tierfed.train: many pairs", call(tierfed.train, pairs, **options), floor
-    yield "tierfed.train: many pairs, with out", call(tierfed.train, pairs, out="run", **options), floor
     yield (
         "tierfed.OnDemand",
         call(tierfed.train, tierfed.OnDemand(pairs.__getitem__, devices), **options),

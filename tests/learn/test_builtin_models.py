@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+import tierfed
 from tierfed.core.errors import InputError
 from tierfed.learn.models import ARCHITECTURES, architecture, build
 from tierfed.learn.stacks import layers_of
@@ -57,3 +58,14 @@ def test_lazy_layers_get_their_shapes_and_the_users_module_is_untouched():
     lazy = nn.Sequential(nn.LazyLinear(2))
     assert build(lazy, (5,), 2, 0)[0].weight.shape == (2, 5)
     assert nn.parameter.is_lazy(lazy[0].weight)
+
+
+def test_predicting_copies_no_weights_and_leaves_the_module_as_it_was():
+    x, seen = torch.randn(8, 4), []
+    net = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.Dropout(0.5))
+    result = tierfed.train([(x, torch.arange(8) % 2)], model=net, rounds=1, executor="eager")
+    module = result.model.train()
+    module[0].register_forward_hook(lambda layer, *_: seen.append(layer.weight.data_ptr()))
+    assert result.predict(x).equals(result.predict(x))
+    assert module.training
+    assert torch.cuda.is_available() or set(seen) == {module[0].weight.data_ptr()}

@@ -30,9 +30,9 @@ def personal_change(run: Path, device: str) -> Floats:
     """What to add to the run's weights. `device` is a name, or the folder of a device that took part."""
     job = runs.RunFolder(run).summary().get("job")
     if job and (own := personal_file(Path(device), job)).is_file():
-        change: Floats = restore(own)[0]["changes"][0]
-        return change
-    arrays, header = restore(path) if (path := run / runs.PERSONAL).exists() else ({}, {"devices": []})
-    place = place_of(device, header["devices"])
-    change = arrays["changes"][place]
+        arrays, place = restore(own)[0], 0
+    else:
+        arrays, header = restore(path) if (path := run / runs.PERSONAL).exists() else ({}, {"devices": []})
+        place = place_of(device, header["devices"])
+    change: Floats = arrays["changes"][place]
     return change

@@ -27,7 +27,7 @@ class Answers:
     def __init__(self, module: nn.Module, schema: Schema, card: Card, loss: Loss | None) -> None:
         keep_freed_memory()
         self._schema, self._card = schema, card
-        self._predictor = TorchPredictor(Network(module, torch_device("auto")), Objective(loss))
+        self._predictor = TorchPredictor(Network(module, torch_device("auto"), sharing=True), Objective(loss))
 
     def score(self, batches: Iterable[Batch]) -> Scores:
         marking, tally = None, np.zeros(1)

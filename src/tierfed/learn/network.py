@@ -25,7 +25,8 @@ def _is_frozen(module: nn.Module) -> bool:
     return isinstance(module, _NormBase) and bool(own) and not any(p.requires_grad for p in own)
 
 
-def clone(module: nn.Module) -> nn.Module:
+def clone(module: nn.Module, *, sharing: bool = False) -> nn.Module:
+    """With `sharing`, the copy's parameters use the same memory, so it costs the same for any size of model."""
     # Weight norm and its kin keep a computed tensor as an attribute, which deepcopy alone refuses.
     computed = {
         id(value): value.detach().clone()
@@ -33,7 +34,10 @@ def clone(module: nn.Module) -> nn.Module:
         for value in vars(layer).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    return copy.deepcopy(module, computed)
+    shared = [p for p in module.parameters() if sharing and type(p) is nn.Parameter]
+    return copy.deepcopy(
+        module, computed | {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in shared}
+    )
 
 
 class Network:
@@ -43,12 +47,15 @@ class Network:
     holds exactly. The vector is float32, also for half-precision modules, or float64 if the module is.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device | None = None) -> None:
+    def __init__(
+        self, module: nn.Module, device: torch.device | None = None, *, sharing: bool = False
+    ) -> None:
+        """`sharing` is for a network whose weights are never written: it and its replicas use `module`'s."""
         if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
             raise InputError(
                 "A TorchScript module cannot be trained here. Give the module that it was made from."
             )
-        self.module = clone(module).cpu()
+        self.module, self._sharing = clone(module, sharing=sharing).cpu(), sharing
         # Of PyTorch's own layers only embeddings take integers, so for the others those are just numbers.
         self._floats_only = all(
             type(layer).__module__.startswith("torch.nn.")
@@ -94,7 +101,7 @@ class Network:
         )
 
     def replica(self, *, training: bool) -> nn.Module:
-        module = clone(self.module).to(self.device).train(training)
+        module = clone(self.module, sharing=self._sharing).to(self.device).train(training)
         for layer in module.modules():
             if _is_frozen(layer):
                 layer.eval()
