@@ -18,7 +18,9 @@ _FOLDERS = [
 def program(name):
     if found := shutil.which(name) or shutil.which(name, path=os.pathsep.join(map(str, _FOLDERS))):
         return found
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed: .ci/run installs it")
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(
+        f"{name} is not installed: .ci/run installs it"
+    )
 
 
 def free_port():

@@ -27,7 +27,4 @@ def gathered(homes: list[Path], job: str, shared: Floats) -> Floats:
     """The personal models of devices whose folders are all on this machine."""
     files = [personal_file(home, job) for home in homes]
     # One that missed the last step has the shared model, as it would in the field.
-    models = np.stack(
-        [shared + restore(file)[0]["changes"][0] if file.exists() else shared for file in files]
-    )
-    return models
+    return np.stack([shared + restore(file)[0]["changes"][0] if file.exists() else shared for file in files])
