@@ -3,11 +3,16 @@
 python benchmarks/placement.py bitbrains TRACE     every scenario, and federated against alone and pooled
 python benchmarks/placement.py alibaba TRACE
 python benchmarks/placement.py speed RUN           decisions a second, with a run of `tierfed place train`
+
+Seeds run in parallel with --jobs. To try an idea, use --part validation --seeds 0 1 --quick.
 """
 
 import argparse
+import multiprocessing
 import time
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
 
 import numpy as np
 
@@ -19,6 +24,7 @@ SCENARIOS = {
     "doubled bandwidth": {"bandwidth_scale": 2},
     "1,000 hosts, 20,000 tasks": {"hosts": 1000, "tasks": 20_000},
 }
+ALIBABA = {"Alibaba": {}, "Alibaba, no headroom": {"headroom": 0}}
 FIGURES = ("imbalance", "overload", "throughput", "mean_wait")
 
 
@@ -37,32 +43,40 @@ def show(title, rows, columns):
         print(f"{name:<28}" + "".join(f"{cell:>22}" for cell in cells), flush=True)
 
 
-def trial(trace, scenarios, seed, part, *, yardsticks):
+read_trace = cache(placement.read_trace)
+
+
+def trial(given, seed):
     """One seed's rows, each with the title of its table and its name there."""
+    trace, whole, rows = read_trace(given.path), given.what == "bitbrains", []
 
     def replay(model, **options):
-        return placement.replay(trace, model, seed=seed, part=part, on_event=quiet, **options).summary
+        return placement.replay(trace, model, seed=seed, part=given.part, on_event=quiet, **options).summary
 
-    model = placement.train(trace, seed=seed, on_event=quiet)
-    for name, options in scenarios.items():
-        summary = replay(model, **options)
-        yield from ((name, *row) for row in (summary["policies"] | {"bound": summary["bound"]}).items())
-        if options in ({}, {"tasks": 4500}):
-            yield from (("Category", guess, summary[guess]) for guess in ("category", "constant_guess"))
-    if yardsticks:
-        pooled, alone = (
-            placement.train(trace, seed=seed, method=m, on_event=quiet) for m in ("pooled", "alone")
-        )
+    def yardsticks():
+        pooled, alone = (train(method=method) for method in ("pooled", "alone"))
         entrants = [("federated", model, [None]), ("pooled", pooled, [None])]
         entrants += [("personalised", model, model.centres), ("alone", alone, alone.centres)]
         for name, entrant, centres in entrants:
             for centre in centres:
                 summary = replay(entrant, centre=centre, tasks=2400)
-                yield (
-                    "Training, 2,400 tasks",
-                    name,
-                    summary["policies"]["learned"] | {"f1": summary["category"]["f1"]},
-                )
+                figures = summary["policies"]["learned"] | {"f1": summary["category"]["f1"]}
+                yield "Training, 2,400 tasks", name, figures
+
+    train = partial(placement.train, trace, seed=seed, on_event=quiet)
+    model = train(aggregation="plain" if given.quick else "paillier")
+    for name, options in (SCENARIOS if whole else ALIBABA).items():
+        if given.quick and "hosts" in options:
+            continue
+        summary = replay(model, **options)
+        rows += ((name, *row) for row in (summary["policies"] | {"bound": summary["bound"]}).items())
+        if options in ({}, {"tasks": 4500}):
+            rows += (("Category", guess, summary[guess]) for guess in ("category", "constant_guess"))
+        if (
+            options == {"tasks": 2400} and not given.quick
+        ):  # Now, while the trace remembers the rules' replays.
+            rows += yardsticks()
+    return rows
 
 
 def report(found):
@@ -99,16 +113,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["bitbrains", "alibaba", "speed"])
     parser.add_argument("path")
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
+    parser.add_argument("--jobs", type=int, default=1, help="processes")
+    parser.add_argument("--quick", action="store_true", help="plain sums; no 1,000 hosts, pooled or alone")
     parser.add_argument("--part", default="test", choices=["test", "validation"])
     given = parser.parse_args()
     if given.what == "speed":
         speed(given.path)
     else:
-        whole, trace = given.what == "bitbrains", placement.read_trace(given.path)
-        scenarios = SCENARIOS if whole else {"Alibaba": {}}
-        report(
-            row
-            for seed in range(given.seeds)
-            for row in trial(trace, scenarios, seed, given.part, yardsticks=whole)
-        )
+        with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn")) as pool:
+            report(row for rows in pool.map(partial(trial, given), given.seeds) for row in rows)

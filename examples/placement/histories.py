@@ -54,5 +54,5 @@ def write(folder, seed, count=1500):
 
 
 if __name__ == "__main__":
-    for seed, name in enumerate(["public", "north", "south", "east"]):
+    for seed, name in enumerate(["public", "north", "south", "east", "newer"]):
         print(write(Path(sys.argv[1], name), seed))

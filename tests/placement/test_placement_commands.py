@@ -138,6 +138,30 @@ def test_assign_reports_what_fits_nowhere_and_carries_its_count_to_the_next_call
     assert last["reason"] == "it needs 10 cores (cpu), and the most left on a host is 6"
 
 
+def test_a_trace_that_is_read_once_replays_as_a_fresh_one(run, histories):
+    trace = placement.read_trace(histories["west"])
+    for options in ({}, {"centre": "north"}, {"load": 2}, {"load": 2, "overcommit": 2}):
+        again, fresh = (placement.replay(t, run, tasks=60, **options) for t in (trace, histories["west"]))
+        assert again.summary == fresh.summary
+
+
+def test_amounts_may_be_written_as_in_kubernetes(tmp_path):
+    (hosts := tmp_path / "hosts.csv").write_text("host,cpu,memory,cpu_used\na,1500m,512Mi,250m\nb,4,8,\n")
+    found = Placer(hosts).hosts()
+    assert [found[n].tolist() for n in ("cpu", "memory", "cpu_used")] == [[1.5, 4], [0.5, 8], [0.25, 0]]
+    hosts.write_text("host,cpu,memory\na,500m,1\nb,lots,1\n")
+    with pytest.raises(tierfed.InputError, match="column 'cpu': this is no amount"):
+        Placer(hosts)
+
+
+def test_the_placer_keeps_room_for_a_large_task(run):
+    placer = Placer([{"host": name, "cpu": 32, "memory": 128, "gpu": 8} for name in "abc"], run)
+    placer.place("large", cpu=8, memory=32, gpu=8)
+    placer.release("large")
+    assert all(placer.place(str(n), cpu=3, memory=12, gpu=1).host for n in range(16))
+    assert placer.place("large", cpu=8, memory=32, gpu=8).host
+
+
 def test_placing_needs_no_pytorch(run, histories):
     program = f"""
 import sys

@@ -1,5 +1,6 @@
 """Centres in the field, and tasks on Ray."""
 
+import contextlib
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import pytest
 from rays import run_sealed
 
 from tierfed import InputError, placement
-from tierfed.deploy.jobs.servers import cloud_server
+from tierfed.deploy.jobs.servers import cloud_server, edge_server
 from tierfed.deploy.members.founding import init
 from tierfed.deploy.members.operator import Operator
 
@@ -31,29 +32,30 @@ def test_centres_train_from_their_own_histories_and_keep_their_own_models(
 ):
     init(federation := tmp_path / "federation")
     server, ready, said = cloud_server(federation, port=0), threading.Event(), []
-    with ThreadPoolExecutor(1) as cloud:
-        cloud.submit(server.run, ready.set)
-        try:
-            assert ready.wait(120)
-            with Operator(federation) as operator:
-                codes = {name: operator.invite(name=name)[0] for name in CENTRES}
-            centres = [
-                threading.Thread(
-                    target=placement.join,
-                    args=(code, histories[name]),
-                    kwargs={"home": tmp_path / name, "jobs": 1, "say": said.append},
-                    daemon=True,
-                )
-                for name, code in codes.items()
-            ]
-            for centre in centres:
-                centre.start()
-            options = {"rounds": 2, "key_bits": 2048, "personalize_epochs": 1}
-            model = placement.train(federation=federation, init_from=run, out=tmp_path / "next", **options)
-            for centre in centres:
-                centre.join(120)
-        finally:
-            server.stop()
+    with ThreadPoolExecutor(2) as servers, contextlib.ExitStack() as stopping:
+        servers.submit(server.run, ready.set)
+        stopping.callback(server.stop)
+        assert ready.wait(120)
+        with Operator(federation) as operator:
+            codes = {name: operator.invite(name=name)[0] for name in CENTRES}
+            edge = edge_server(tmp_path / "edge", operator.invite(edge=True)[0], port=0)
+        servers.submit(edge.run, lambda: None)
+        stopping.callback(edge.stop)
+        centres = [
+            threading.Thread(
+                target=placement.join,
+                args=(code, histories[name]),
+                kwargs={"home": tmp_path / name, "jobs": 1, "say": said.append},
+                daemon=True,
+            )
+            for name, code in codes.items()
+        ]
+        for centre in centres:
+            centre.start()
+        options = {"rounds": 2, "key_bits": 2048, "personalize_epochs": 1}
+        model = placement.train(federation=federation, init_from=run, out=tmp_path / "next", **options)
+        for centre in centres:
+            centre.join(120)
     assert (model.summary["aggregation"], model.summary["devices"], model.centres) == ("paillier", 3, []), (
         said
     )

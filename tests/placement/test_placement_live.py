@@ -1,9 +1,13 @@
 """The extender with a real kube-scheduler, and live readings from a real Prometheus and from psutil."""
 
+import contextlib
 import json
 import os
+import select
 import socket
+import socketserver
 import subprocess
+import threading
 import time
 
 import numpy as np
@@ -16,7 +20,8 @@ from programs import free_port, program
 from tierfed import TierfedError
 from tierfed.placement import Placer, measure
 from tierfed.placement.feeds import Prometheus
-from tierfed.placement.kubernetes import request_of
+from tierfed.placement.fetching import Source
+from tierfed.placement.kubernetes import Cluster, Node, request_of
 from tierfed.placement.serving import MOST_BODY
 
 NODES = {"small": (16, 64), "medium": (32, 128), "large": (64, 256), "busy": (96, 384)}
@@ -46,6 +51,33 @@ def write_readings(path):
     return path
 
 
+class Relay(socketserver.ThreadingTCPServer):
+    """Passes connections on to a port of loopback, and can cut them."""
+
+    daemon_threads = True
+
+    def __init__(self, target):
+        super().__init__(("127.0.0.1", 0), None)
+        self.port, self._target, self._links = self.server_address[1], target, []
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def finish_request(self, link, address):
+        self._links.append(link)
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self._target)) as server:
+            other = {link: server, server: link}
+            while data := (ready := select.select(other, [], [])[0][0]).recv(2**16):
+                other[ready].sendall(data)
+
+    def cut(self):
+        for link in self._links:
+            with contextlib.suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+
+    def server_close(self):
+        self.shutdown()
+        super().server_close()
+
+
 def call(url, body=None, **more):
     data = body if isinstance(body, bytes) or body is None else json.dumps(body)
     return urllib3.request(
@@ -62,6 +94,9 @@ def test_a_pod_is_added_up_as_the_scheduler_does():
         "spec": {"containers": [{}]},
     }
     assert request_of(bare).tolist() == pytest.approx([0.1, 200 / 1024, 0, 12.5, 0])
+    bare["spec"]["containers"] = [{"resources": {"requests": {"nvidia.com/gpu": "2"}}}] * 2
+    assert request_of(bare)[4] == 4
+    assert Node.of(node("small") | {"status": {"allocatable": {"amd.com/gpu": "8"}}}).capacity[4] == 8
 
 
 def test_a_real_scheduler_binds_pods_where_the_model_says_and_is_never_blocked(
@@ -85,10 +120,10 @@ def test_a_real_scheduler_binds_pods_where_the_model_says_and_is_never_blocked(
         bound(pod("old", 2, 8, nodeName="medium"))
         config = json.loads(plane.kubeconfig.read_text())
         (tmp_path / "token").write_text(config["users"][0]["user"]["token"])
-        cluster = config["clusters"][0]["cluster"]
+        cluster, relay = config["clusters"][0]["cluster"], plane.enter_context(Relay(plane.port))
         words = (
             "--kube-api",
-            cluster["server"],
+            f"https://127.0.0.1:{relay.port}",
             "--kube-ca",
             cluster["certificate-authority"],
             "--kube-token",
@@ -137,8 +172,51 @@ def test_a_real_scheduler_binds_pods_where_the_model_says_and_is_never_blocked(
 
             plane.request("DELETE", "/api/v1/namespaces/default/pods/old?gracePeriodSeconds=0")
             until(lambda: call(f"{url}/status").json()["pods"] == 9)
+
+            def policy():
+                return call(f"{url}/prioritize", offer).headers["Tierfed-Policy"]
+
+            os.utime(readings)
+            until(lambda: policy() == "learned")
+            (tmp_path / "token").write_text("revoked")
+            relay.cut()
+            until(lambda: policy() == "least-allocated")
+            assert "pods are unknown" in call(f"{url}/status").json()["warning"]
+            assert set(bound(pod("blind", 4, 4), pod("deaf", 4, 4))) <= set(NODES)
+            plane.request("DELETE", "/api/v1/namespaces/default/pods/p0?gracePeriodSeconds=0")
+            (tmp_path / "token").write_text(config["users"][0]["user"]["token"])
+            until(lambda: call(f"{url}/status").json()["pods"] == 10)
+            assert policy() == "learned" and "Ranking by learned again" in log.read_text()
+            bound(pod("watched", 1, 1))
+            until(lambda: call(f"{url}/status").json()["pods"] == 11)
+
             process.kill()
             assert bound(pod("alone", 4, 4))[0] in NODES
+
+
+def test_pods_are_listed_anew_when_the_watch_has_fallen_too_far_behind(until):
+    def listing(*names):
+        pods = [pod(name, 2, 4, nodeName="small") | {"metadata": {"uid": name}} for name in names]
+        return {"metadata": {"resourceVersion": "1"}, "items": pods}
+
+    listings = [listing("gone", "old"), listing("old", "new")]
+
+    class Expiring(Source):
+        def get(self, path, fields, seconds):
+            return listings.pop(0) if path.endswith("pods") else listing()
+
+        def lines(self, path, fields, seconds):
+            if path.endswith("pods") and listings:
+                yield {"type": "ERROR", "object": {"code": 410, "message": "too old resource version"}}
+
+    cluster = Cluster(Expiring("http://127.0.0.1"))
+    cluster.start()
+    try:
+        until(lambda: "new" in cluster.pods and not cluster.problems)
+    finally:
+        cluster.stop()
+    assert set(cluster.pods) == {"old", "new"} and cluster.allocated["small"][:2].tolist() == [4, 8]
+    assert list(cluster.recent) == ["new"]  # Readings may not show it yet.
 
 
 def test_the_extender_answers_without_metrics_and_refuses_bad_calls(run, serving):

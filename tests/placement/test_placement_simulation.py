@@ -1,6 +1,7 @@
 """The replay, its policies and its features, against plain versions and worked examples."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from sklearn.metrics import precision_recall_fscore_support
 from tierfed.placement import FEATURES
 from tierfed.placement.comparison import category_scores
 from tierfed.placement.features import features
+from tierfed.placement.headroom import Headroom
 from tierfed.placement.hindsight import Hindsight
+from tierfed.placement.lessons import lessons
 from tierfed.placement.policies import RULES, Bound, Learned
 from tierfed.placement.pool import Pool
 from tierfed.placement.records import Hosts
@@ -65,7 +68,9 @@ def test_no_task_is_ever_put_where_it_does_not_fit_or_waits_when_it_would(seed, 
     hosts, tasks = random_case(rng := np.random.default_rng(seed), overcommit)
     parts = Pool(hosts), tasks, seed
     policy = (
-        Learned(*parts, random_scorer(rng)) if name == "learned" else (RULES | {"bound": Bound})[name](*parts)
+        Learned(*parts, random_scorer(rng), 0.5)
+        if name == "learned"
+        else (RULES | {"bound": Bound})[name](*parts)
     )
     done = Simulation(policy).run()
 
@@ -149,8 +154,35 @@ def test_a_policy_sees_nothing_of_what_a_task_will_use():
         random_scorer(rng),
     )
     other = replace(tasks, samples=tasks.samples[::-1] * 3, duration=tasks.duration[::-1])
-    first, second = (Simulation(Learned(Pool(hosts), each, 0, scorer)).run().hosts for each in (tasks, other))
+    first, second = (
+        Simulation(Learned(Pool(hosts), each, 0, scorer, 0.1)).run().hosts for each in (tasks, other)
+    )
     assert len(tasks) > 5 and first.tolist() == second.tolist()
+
+
+@pytest.mark.parametrize(("headroom", "waits"), [(0, True), (0.1, False)])
+def test_room_is_kept_for_a_large_task_that_has_come_before(headroom, waits):
+    small = [(1, 1, 200 + n, 5000, 0) for n in range(12)]
+    tasks = tasks_of((8, 8, 0, 100, 0), *small, (8, 8, 300, 100, 0))
+    least_loaded = SimpleNamespace(score=lambda pool, request: (-pool.load, 0))
+    done = Simulation(Learned(Pool(hosts_of(*[(8, 8)] * 4)), tasks, 0, least_loaded, headroom)).run()
+    assert (done.starts[-1] > 300) == waits and (done.starts[:-1] == tasks.arrival[:-1]).all()
+
+
+def test_kept_room_is_a_last_resort_and_is_given_up_when_its_task_stops_coming():
+    pool, keeper = Pool(hosts_of((8, 8), (8, 8))), Headroom(0.1)
+    large, small = np.array([[6.0, 6, 0, 0, 0], [1, 1, 0, 0, 0]])
+    keeper.spare(pool, large, scores := np.array([0.0, 1]))
+    pool.add(0, 4 * small)
+    assert keeper.spare(pool, small, scores).argmax() == 1  # There is room for both.
+    choices = [keeper.spare(pool, 3 * small, scores).argmax() for _ in range(1000)]
+    assert set(choices[:990]) == {0} and choices[-1] == 1
+
+
+def test_lessons_vary_the_sizes_of_a_history(brief_lessons):
+    history = tasks_of(*[(2, 4, n, 100, 0) for n in range(20)])
+    x, y = lessons("history", hosts_of((32, 64), (64, 128)), history, [0])
+    assert len(set(x[:, FEATURES.index("cpu_request"), 0])) > len(x) / 2 and np.isfinite(y).all()
 
 
 def test_hindsight_is_the_change_in_the_spread_of_loads():

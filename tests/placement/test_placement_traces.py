@@ -115,7 +115,7 @@ def test_usage_is_spread_by_its_times_and_what_is_absent_is_taken_as_requested(t
         ({"hosts": "host,cpu,memory\na,8,32\na,4,8\n"}, "the host 'a' 2 times"),
         ({"hosts": "host,cpu,memory\na,0,32\n"}, "row 2, column 'cpu': the amount must be above 0"),
         ({"hosts": "host,cpu,memory\na,8,32\nb,8,\n"}, "row 3, column 'memory': the amount is missing"),
-        ({"hosts": "host,cpu,memory\na,8,512Mi\n"}, "is not a number"),
+        ({"hosts": "host,cpu,memory\na,8,lots\n"}, "is not a number"),
         ({"hosts": "host,cpu,memory,gpus\na,8,32,1\n"}, "Name it 'gpu'"),
         ({"hosts": "host,cpu,memory\n"}, "has 0 rows"),
         ({"tasks": "task,arrival,duration,cpu,memory\nx,1,5,-2,4\n"}, "negative"),

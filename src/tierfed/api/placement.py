@@ -20,9 +20,9 @@ from tierfed.placement.centres import Curriculum
 from tierfed.placement.comparison import Replay, compare
 from tierfed.placement.features import FEATURES
 from tierfed.placement.lessons import CANDIDATES
-from tierfed.placement.model import Location, Model, write_notes
+from tierfed.placement.model import Model, write_notes
 from tierfed.placement.options import HistoryOptions, ReplayOptions, TrainOptions
-from tierfed.placement.records import CATEGORIES
+from tierfed.placement.records import CATEGORIES, Location
 from tierfed.placement.scorer import FACTORY
 from tierfed.placement.traces import Trace, open_trace
 from tierfed.report.progress import log_notices
@@ -166,7 +166,6 @@ def replay(
     opened = open_trace(trace, chosen, chosen.overcommit)
     seen = model.learned_from.get(opened.digest, []) if model else ["train"]
     part = chosen.part or ("test" if seen or opened.published else "all")
-    hosts, tasks = opened.workload(part, chosen)
     if part in seen or (seen and "all" in (part, *seen)):
         notices.append(
             "Warning: the model learned from tasks that are replayed here, so it will look too good."
@@ -176,7 +175,7 @@ def replay(
     if scorer is None:
         where = folder and folder / "model"
         scorer = train(opened, part="train", seed=chosen.seed, out=where, on_event=on_event).scorer()
-    result = compare(hosts, tasks, scorer, chosen.seed)
+    result = compare(opened, part, scorer, chosen)
     report = folder and str(folder / runs.REPORT)
     result.summary.update(trace=opened.name, part=part, notices=opened.notices + notices, report=report)
     if folder:

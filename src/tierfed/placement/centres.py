@@ -9,7 +9,8 @@ from tierfed.core.errors import InputError
 from tierfed.data.sources import unique
 from tierfed.placement.lessons import lessons
 from tierfed.placement.options import HistoryOptions
-from tierfed.placement.traces import Location, Trace, open_trace
+from tierfed.placement.records import Location
+from tierfed.placement.traces import Trace, open_trace
 
 Rows = tuple[Floats, Floats]
 
@@ -56,10 +57,7 @@ class Curriculum:
         if part != "all" and not self._options.part:
             self._say(f"Only the train part of {trace.name} is used, so that replay can test on the rest.")
         self.learned_from[trace.digest] = sorted({*self.learned_from.get(trace.digest, ()), part})
-        if (key := (part, seed, shares, trace.hosts.overcommit)) not in trace.last_rows:
-            trace.last_rows.clear()
-            trace.last_rows[key] = _shared_out(trace, part, seed, shares)
-        return list(trace.last_rows[key])
+        return list(trace.remembered("rows", key := (part, seed, shares), lambda: _shared_out(trace, *key)))
 
 
 def _shared_out(trace: Trace, part: str, seed: int, shares: int) -> list[Rows]:

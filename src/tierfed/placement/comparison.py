@@ -9,11 +9,13 @@ from tierfed.core.arrays import Floats, Ids
 from tierfed.core.errors import InputError
 from tierfed.core.runs import FORMAT
 from tierfed.data.words import quoted
+from tierfed.placement.options import ReplayOptions
 from tierfed.placement.policies import RULES, Bound, Learned
 from tierfed.placement.pool import Pool
-from tierfed.placement.records import CATEGORIES, Hosts, Tasks
+from tierfed.placement.records import CATEGORIES
 from tierfed.placement.scorer import Scorer
-from tierfed.placement.simulation import Simulation
+from tierfed.placement.simulation import Outcome, Simulation
+from tierfed.placement.traces import Trace
 
 _MOST_LISTED = 20
 
@@ -44,8 +46,9 @@ def category_scores(truth: Ids, guess: Ids) -> dict[str, Any]:
     return means | {"accuracy": float(right.sum() / len(truth)), "classes": classes}
 
 
-def compare(hosts: Hosts, tasks: Tasks, scorer: Scorer, seed: int) -> Replay:
-    learned = Learned(Pool(hosts), tasks, seed, scorer)
+def compare(trace: Trace, part: str, scorer: Scorer, options: ReplayOptions) -> Replay:
+    hosts, tasks = trace.workload(part, options)
+    learned = Learned(Pool(hosts), tasks, options.seed, scorer, options.headroom)
     outcomes = {"learned": Simulation(learned).run()}
     placed, empty = outcomes["learned"].hosts >= 0, Pool(hosts)
     unplaced = [
@@ -56,9 +59,16 @@ def compare(hosts: Hosts, tasks: Tasks, scorer: Scorer, seed: int) -> Replay:
         raise InputError(
             f"No task fits on any host. For {quoted(unplaced[0]['task'])}, {unplaced[0]['reason']}. Check the units."
         )
-    for name, rule in (RULES | {"bound": Bound}).items():
-        outcomes[name] = Simulation(rule(Pool(hosts), tasks, seed)).run()
-    figures = {name: outcome.figures for name, outcome in outcomes.items()}
+
+    def rivals() -> dict[str, Outcome]:
+        rules = RULES | {"bound": Bound}
+        return {
+            name: Simulation(rule(Pool(hosts), tasks, options.seed)).run() for name, rule in rules.items()
+        }
+
+    workload = options.model_dump(exclude={"centre", "headroom"})
+    outcomes |= trace.remembered("rivals", (part, workload), rivals)
+    figures = {name: dict(outcome.figures) for name, outcome in outcomes.items()}
     truth = tasks.categories(hosts)[placed]
     summary = {
         "format": FORMAT,

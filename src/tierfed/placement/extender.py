@@ -32,12 +32,10 @@ class Extender:
         self, ranker: Ranker, cluster: Cluster | None, options: ServeOptions, say: Callable[[str], None]
     ) -> None:
         self.ranker, self.cluster, self._say = ranker, cluster, say
-        self._memory = (
-            options.max_age + options.settle
-        )  # By then a pod shows in any reading that is still used.
-        self._chosen: dict[
-            str, Placed
-        ] = {}  # The scheduler asks about the next pod before it binds the last.
+        # By then a pod shows in any reading that is still used.
+        self._memory = options.max_age + options.settle
+        # The scheduler asks about the next pod before it binds the last.
+        self._chosen: dict[str, Placed] = {}
         self._decisions: Counter[str] = Counter()
         self._told: tuple[str | None, float] = (None, 0.0)
 
@@ -86,9 +84,7 @@ class Extender:
         if nodes := {name: node for name, node in offered.items() if node and node.capacity[:2].min() > 1e-6}:
             pool = self._pool(nodes, now)
             scores = self.ranker.rank(pool, request)[0]
-            if (fitting := pool.fits(request)).any() or (
-                fitting := (request <= pool.capacity.T).all(axis=1)
-            ).any():
+            if (fitting := pool.fits(request)).any() or (fitting := pool.could_hold(request)).any():
                 first = best(scores, fitting)
                 self._chosen[uid] = Placed(pool.hosts.names[first], request, now)
                 if self.ranker.policy == "least-allocated" and (not self.cluster or self.cluster.problems):

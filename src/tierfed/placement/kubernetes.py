@@ -1,7 +1,6 @@
 """Kubernetes' nodes and pods as amounts, and a copy of them that follows the API server."""
 
 import contextlib
-import functools
 import os
 import re
 import threading
@@ -18,37 +17,21 @@ from tierfed.core.errors import InputError, TierfedError
 from tierfed.placement.fetching import Source
 from tierfed.placement.options import ServeOptions
 from tierfed.placement.ranking import Placed
-from tierfed.placement.tables import LARGEST
+from tierfed.placement.tables import LARGEST, quantity
 
 Object = dict[str, Any]
-MALFORMED = (
-    LookupError,
-    TypeError,
-    ValueError,
-    AttributeError,
-)  # What reading a wrongly shaped object raises.
+# What reading a wrongly shaped object raises.
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
 _ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
-_QUANTITY = re.compile(r"(\+?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)([numkMGTPE]|[KMGTPE]i)?")
-_SUFFIXES = {s: 1000.0**n for n, s in enumerate(["n", "u", "m", None, *"kMGTPE"], -3)}
-_SUFFIXES |= {f"{s}i": 1024.0**n for n, s in enumerate("KMGTPE", 1)}
 _UNSTATED = {"cpu": "100m", "memory": "200Mi"}  # What the scheduler's own scoring assumes.
 _WATCH_SECONDS = 60
 
 
-@functools.lru_cache(4096)
-def quantity(text: str) -> float:
-    """
-    >>> quantity("250m"), quantity("2Ki"), quantity("1e3")
-    (0.25, 2048.0, 1000.0)
-    """
-    if not (match := _QUANTITY.fullmatch(text)) or (value := float(match[1]) * _SUFFIXES[match[2]]) > 2**63:
-        raise ValueError(f"{text!r:.40} is no quantity")
-    return value
-
-
-def _cpu_and_memory(amounts: Object) -> Floats:
+def _amounts(amounts: Object) -> Floats:
+    """Cores, GiB, and GPUs of any make."""
+    gpus = sum(quantity(str(amount)[:50]) for name, amount in amounts.items() if name.endswith("/gpu"))
     cpu, memory = (quantity(str(amounts.get(name, 0))[:50]) for name in ("cpu", "memory"))
-    return np.array([cpu, memory / 2**30])
+    return np.array([cpu, memory / 2**30, gpus])
 
 
 def _speeds(thing: Object, unstated: float) -> list[float]:
@@ -63,19 +46,17 @@ def request_of(pod: Object, *, as_scored: bool = True) -> Floats:
     """As the scheduler adds it up: init containers run one at a time, beside the sidecars started so far."""
 
     def asked(part: Object, unstated: Object) -> Floats:
-        return _cpu_and_memory(unstated | ((part.get("resources") or {}).get("requests") or {}))
+        return _amounts(unstated | ((part.get("resources") or {}).get("requests") or {}))
 
     spec, unstated = pod["spec"], _UNSTATED if as_scored else {}
-    sidecars = peak = np.zeros(2)
+    sidecars = peak = np.zeros(3)
     for container in spec.get("initContainers") or ():
         peak = np.maximum(peak, sidecars + asked(container, unstated))
         if container.get("restartPolicy") == "Always":
             sidecars = sidecars + asked(container, unstated)
     total = np.maximum(peak, sum((asked(each, unstated) for each in spec["containers"]), sidecars))
-    total = np.where((whole := asked(spec, {})) > 0, whole, total) + _cpu_and_memory(
-        spec.get("overhead") or {}
-    )
-    return np.array([*total, *_speeds(pod, 0), 0])
+    total = np.where((whole := asked(spec, {})) > 0, whole, total) + _amounts(spec.get("overhead") or {})
+    return np.array([*total[:2], *_speeds(pod, 0), total[2]])
 
 
 @dataclass(frozen=True)
@@ -86,9 +67,9 @@ class Node:
     @classmethod
     def of(cls, node: Object) -> "Node":
         status = node.get("status") or {}
-        size = _cpu_and_memory(status.get("allocatable") or status.get("capacity") or {})
+        size = _amounts(status.get("allocatable") or status.get("capacity") or {})
         addresses = [str(each["address"]) for each in status.get("addresses") or ()]
-        return cls(np.array([*size, *_speeds(node, np.inf), 0]), addresses)
+        return cls(np.array([*size[:2], *_speeds(node, np.inf), size[2]]), addresses)
 
 
 class Cluster:
@@ -152,7 +133,8 @@ class Cluster:
             fields["continue"] = more
 
     def _follow(self, kind: str, selector: str, note: Callable[[str, Object | None, float], None]) -> None:
-        key, known, pause = ("uid", self.pods, 0.5) if kind == "pods" else ("name", self.nodes, 0.5)
+        key, known = ("uid", self.pods) if kind == "pods" else ("name", self.nodes)
+        pause, listed = 0.5, False
 
         def take(thing: Object, now: float, *, gone: bool = False) -> None:
             # One odd object must not blind the extender to the rest.
@@ -165,12 +147,14 @@ class Cluster:
                 for page in self._listed(kind, selector):
                     version = page["metadata"]["resourceVersion"]
                     for thing in page["items"] or ():
-                        take(thing, 0)
+                        # One that came while the watch was broken may not show in the readings yet.
+                        take(thing, time.time() if listed else 0)
                         left.discard(thing["metadata"][key])
                 for name in left:
                     take({"metadata": {key: name}}, 0, gone=True)
                 with self.lock:
                     self.problems.pop(kind, None)
+                listed = True
                 while not self._stopped.is_set():
                     fields = {"fieldSelector": selector, "resourceVersion": version, "watch": "true"}
                     fields |= {"allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}

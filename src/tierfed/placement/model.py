@@ -14,9 +14,9 @@ from tierfed.core.errors import InputError, nearest
 from tierfed.core.personal import personal_change, personal_file
 from tierfed.core.stored import restore
 from tierfed.data.words import listing
+from tierfed.placement.records import Location
 from tierfed.placement.scorer import FACTORY, LAYERS, Scorer
 
-Location = str | os.PathLike[str]
 _NOTES = "placement.json"
 _ORDER = [f"{layer}.{kind}" for layer in LAYERS for kind in ("weight", "bias")]  # That of a flat vector.
 
@@ -58,6 +58,7 @@ class Model:
         state, card = restore(folder / runs.MODEL)
         if card.get("architecture") != FACTORY or state.keys() != set(_ORDER):
             raise InputError(f"The run in {run} does not place tasks. Make one with: tierfed place train")
+        summary["description"] = summary["description"].replace(FACTORY, "the host scorer")
         centres, learned_from = _read_notes(folder / _NOTES)
         changes = {}
         if (folder / runs.PERSONAL).exists():

@@ -7,7 +7,6 @@ from pydantic import Field
 from tierfed.core.data_options import ReadOptions
 from tierfed.core.watch_options import Location
 
-_CENTRE = "Use this centre's personal model: its name, or in the field its home folder."
 Part = Literal["train", "validation", "test", "all"]
 
 
@@ -22,8 +21,16 @@ class HistoryOptions(ReadOptions):
     seed: int = Field(0, ge=0, lt=2**63, description="Fixes every random choice except keys.")
 
 
-class ReplayOptions(HistoryOptions):
-    centre: Location | None = Field(None, description=_CENTRE)
+class ModelOptions(ReadOptions):
+    centre: Location | None = Field(
+        None, description="Use this centre's personal model: its name, or in the field its home folder."
+    )
+    headroom: float = Field(
+        0.1, ge=0, le=1, description="The share of hosts on which the model keeps room for very large tasks."
+    )
+
+
+class ReplayOptions(HistoryOptions, ModelOptions):
     hosts: int | None = Field(None, ge=1, le=100_000, description="Hosts: a history's own, or else 32.")
     tasks: int | None = Field(
         None, ge=1, le=1_000_000, description="The most tasks: all, or 4,500 for Bitbrains."
@@ -59,8 +66,7 @@ class TrainOptions(HistoryOptions):
     )
 
 
-class LiveOptions(ReadOptions):
-    centre: Location | None = Field(None, description=_CENTRE)
+class LiveOptions(ModelOptions):
     metrics: Location | None = Field(
         None, description="A Prometheus server's URL, a table of readings, or psutil."
     )

@@ -12,12 +12,12 @@ from tierfed.core.events import Listener, Notice
 from tierfed.core.job import validated
 from tierfed.data.words import listing
 from tierfed.placement.feeds import Reading, open_feed
-from tierfed.placement.model import Location, Model, scorer_of
+from tierfed.placement.model import Model, scorer_of
 from tierfed.placement.options import AssignOptions
 from tierfed.placement.policies import best
 from tierfed.placement.pool import Pool
 from tierfed.placement.ranking import Placed, Ranker
-from tierfed.placement.records import RESOURCE_OF, RESOURCES
+from tierfed.placement.records import RESOURCE_OF, RESOURCES, Location
 from tierfed.placement.tables import ALLOCATED, LARGEST, USED, read_hosts, read_readings, read_requests
 from tierfed.report.progress import log_notices
 

@@ -1,16 +1,13 @@
 """The rules that a replay compares. Each ranks hosts for a task, and picks which waiting task goes next."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from tierfed.core.arrays import Flags, Floats, Ids
+from tierfed.placement.headroom import Headroom
 from tierfed.placement.hindsight import Hindsight
 from tierfed.placement.pool import Pool
 from tierfed.placement.records import CATEGORIES, Tasks
-
-if TYPE_CHECKING:
-    from tierfed.placement.scorer import Scorer
+from tierfed.placement.scorer import Scorer
 
 
 def least_allocated(pool: Pool, request: Floats) -> Floats:
@@ -60,14 +57,15 @@ class LeastUsed(Policy):
 
 
 class Learned(Policy):
-    def __init__(self, pool: Pool, tasks: Tasks, seed: int, scorer: "Scorer") -> None:
+    def __init__(self, pool: Pool, tasks: Tasks, seed: int, scorer: Scorer, headroom: float) -> None:
         super().__init__(pool, tasks, seed)
-        self._scorer = scorer
+        self._scorer, self._headroom = scorer, Headroom(headroom)
         self.categories = np.full(len(tasks), len(CATEGORIES))
 
     def choose(self, task: int, fitting: Flags, now: float) -> int:
-        scores, self.categories[task] = self._scorer.score(self.pool, self.tasks.request[task])
-        return best(scores, fitting)
+        request = self.tasks.request[task]
+        scores, self.categories[task] = self._scorer.score(self.pool, request)
+        return best(self._headroom.spare(self.pool, request, scores), fitting)
 
 
 class Bound(Policy):

@@ -1,5 +1,7 @@
 """What a scheduler knows of its hosts: their limits, their last readings, and what it has placed since."""
 
+from functools import cached_property
+
 import numpy as np
 
 from tierfed.core.arrays import Flags, Floats
@@ -14,8 +16,8 @@ class Pool:
 
     def __init__(self, hosts: Hosts) -> None:
         self.hosts = hosts
-        self.capacity, self.limit = hosts.capacity.T * _ROUNDING, hosts.limit.T * _ROUNDING
-        self.capacity, self.limit = np.ascontiguousarray(self.capacity), np.ascontiguousarray(self.limit)
+        self.capacity = np.ascontiguousarray(hosts.capacity.T * _ROUNDING)
+        self.limit = np.ascontiguousarray(hosts.limit.T * _ROUNDING)
         self.allocated = hosts.allocated.T.copy()
         self.per_unit = (1 / hosts.capacity.T[: len(CATEGORIES)]).astype(np.float32, order="C")
         self._per_measure = self.per_unit[RESOURCE_OF]
@@ -52,6 +54,12 @@ class Pool:
             counted = as_use(request) * self.rate * self._per_measure[:, host]
             self.shares[:, host] = np.maximum(self.shares[:, host] - counted, 0)
 
+    @cached_property
+    def large_host(self) -> Floats:
+        """For each resource, the limit that a tenth of the hosts with any reach. One giant does not set it."""
+        stocked = (np.sort(row[row > 0]) for row in self.limit)
+        return np.array([row[int(0.9 * len(row))] if len(row) else 0 for row in stocked])
+
     @property
     def load(self) -> Floats:
         load: Floats = LOAD @ FOLD @ self.shares
@@ -69,6 +77,10 @@ class Pool:
 
     def fits(self, request: Floats) -> Flags:
         return np.asarray((request[:, None] <= self.room()).all(axis=0))
+
+    def could_hold(self, request: Floats) -> Flags:
+        """Where it would fit if nothing else were there."""
+        return np.asarray((request[:, None] <= self.capacity).all(axis=0))
 
     def why_not(self, request: Floats) -> str:
         """Why a request fits nowhere."""

@@ -9,6 +9,7 @@ from tierfed.core.arrays import Floats
 from tierfed.core.errors import TierfedError
 from tierfed.data.words import listing
 from tierfed.placement.feeds import Feed, Reading, Readings
+from tierfed.placement.headroom import Headroom
 from tierfed.placement.options import LiveOptions
 from tierfed.placement.policies import least_allocated, least_used
 from tierfed.placement.pool import Pool
@@ -30,6 +31,7 @@ class Ranker:
 
     def __init__(self, scorer: Scorer | None, options: LiveOptions, feed: Feed | None) -> None:
         self._scorer, self._options, self.feed = scorer, options, feed
+        self._headroom = Headroom(options.headroom)
         self._wanted = self.policy = "learned" if scorer else "least-used"
         self.warning: str | None = None
         self.readings: Readings = {}
@@ -84,5 +86,5 @@ class Ranker:
         """A score for each host, and the task's category if a model is in use."""
         if self._scorer and self.policy == "learned":
             scores, category = self._scorer.score(pool, request)
-            return scores, CATEGORIES[category]
+            return self._headroom.spare(pool, request, scores), CATEGORIES[category]
         return (least_used if self.policy == "least-used" else least_allocated)(pool, request), None

@@ -1,5 +1,6 @@
 """Hosts and tasks as arrays. Units are cores, GiB, MB/s and seconds."""
 
+import os
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -7,14 +8,14 @@ import numpy as np
 
 from tierfed.core.arrays import Floats, Ids
 
+Location = str | os.PathLike[str]
 CATEGORIES = ("cpu", "memory", "disk", "network")
 RESOURCES = (*CATEGORIES, "gpu")  # A GPU is only a limit: its use is not measured.
 UNITS = ("cores", "GiB", "MB/s", "MB/s", "GPUs")
 MEASURES = ("cpu", "memory", "disk_read", "disk_write", "network_in", "network_out")
 RESOURCE_OF = np.array([0, 1, 2, 2, 3, 3])
-FOLD = (np.arange(len(CATEGORIES))[:, None] == RESOURCE_OF).astype(
-    np.float32
-)  # Adds measures up by resource.
+# Adds measures up by resource.
+FOLD = (np.arange(len(CATEGORIES))[:, None] == RESOURCE_OF).astype(np.float32)
 LOAD = np.array([0.5, 0.5, 0, 0], np.float32)  # A host's load is this mix of the shares that it uses.
 MOST_HOSTS, MOST_TASKS = 100_000, 1_000_000
 _SPLIT = np.array([1, 1, 0.5, 0.5, 0.5, 0.5])

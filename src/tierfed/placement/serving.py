@@ -18,9 +18,10 @@ from tierfed.placement.extender import Extender
 from tierfed.placement.feeds import open_feed
 from tierfed.placement.kubernetes import Cluster
 from tierfed.placement.meter import exposition
-from tierfed.placement.model import Location, Model, scorer_of
+from tierfed.placement.model import Model, scorer_of
 from tierfed.placement.options import ServeOptions
 from tierfed.placement.ranking import Ranker
+from tierfed.placement.records import Location
 
 MOST_BODY = 64 << 20  # 5,000 whole node objects.
 _BODY_SECONDS = 10

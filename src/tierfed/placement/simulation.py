@@ -54,7 +54,7 @@ class Simulation:
         for task in np.argsort(self._tasks.arrival, kind="stable").tolist():
             self._advance(arrivals[task])
             request = self._tasks.request[task]
-            if not self._start(task, arrivals[task]) and (request <= self._pool.capacity.T).all(axis=1).any():
+            if not self._start(task, arrivals[task]) and self._pool.could_hold(request).any():
                 self._waiting.append(task)
         self._advance(self._begin + self._span)
         while self._waiting:

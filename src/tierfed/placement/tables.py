@@ -1,5 +1,7 @@
 """The plain format: tables of hosts, tasks and usage, in any form that `tierfed train` reads."""
 
+import contextlib
+import functools
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -26,6 +28,30 @@ ALLOCATED = tuple(f"{name}_allocated" for name in RESOURCES)
 USED = tuple(f"{name}_used" for name in MEASURES)
 _MOST_READINGS = 50_000_000
 LARGEST = 1e12
+_QUANTITY = re.compile(r"(\+?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)([numkMGTPE]|[KMGTPE]i)?")
+_SUFFIXES = {s: 1000.0**n for n, s in enumerate(["n", "u", "m", None, *"kMGTPE"], -3)}
+_SUFFIXES |= {f"{s}i": 1024.0**n for n, s in enumerate("KMGTPE", 1)}
+_SUFFIXED = r"\d(m|[KMGT]i)\s*$"
+_SIZES = [f"{name}{kind}" for name in ("cpu", "memory") for kind in ("", "_allocated", "_used")]
+
+
+@functools.lru_cache(4096)
+def quantity(text: str) -> float:
+    """An amount as Kubernetes writes it.
+
+    >>> quantity("250m"), quantity("2Ki"), quantity("1e3")
+    (0.25, 2048.0, 1000.0)
+    """
+    if not (match := _QUANTITY.fullmatch(text)) or (value := float(match[1]) * _SUFFIXES[match[2]]) > 2**63:
+        raise ValueError(f"{text!r:.40} is no quantity")
+    return value
+
+
+def _size(text: str, name: str) -> float:
+    """Cores or GiB, from a cell such as 500m or 8Gi. It is NaN if empty, and infinite if it is no amount."""
+    with contextlib.suppress(ValueError):
+        return quantity(text) / (2**30 if name.startswith("memory") and text[-1].isalpha() else 1)
+    return np.inf if text else np.nan
 
 
 def _resembles(name: str, known: str) -> bool:
@@ -63,7 +89,9 @@ class Sheet:
                     f"{self.source} has a column {name!r}, which would be ignored. Name it {meant[0]!r}, with "
                     "amounts in cores, GiB, MB/s or seconds, or else remove it."
                 )
-        self._gathered = Gathered([Slot(name, name in texts) for name in self._slots])
+        sizes = {name: table.sample[found].cast(pl.String) for name in _SIZES if (found := table.find(name))}
+        self._suffixed = [name for name, cells in sizes.items() if cells.str.contains(_SUFFIXED).any()]
+        self._gathered = Gathered([Slot(name, name in (*texts, *self._suffixed)) for name in self._slots])
         if self._slots and table.sample.height:
             self._gathered.add(table)
         if not self._slots:
@@ -95,7 +123,12 @@ class Sheet:
         """Numbers from 0 up. Without a `default`, every row must have one."""
         if default is not None and name not in self:
             return np.full(len(self), default, np.float64)
-        values = self._cells(name).numbers()
+        if name in self._suffixed:
+            codes, texts = self.coded(name)
+            values = np.array([_size(text, name) for text in texts])[codes]
+            self.refuse(name, np.isinf(values), "this is no amount. Write it like 2, 500m or 8Gi")
+        else:
+            values = self._cells(name).numbers()
         self.refuse(name, (values <= 0) & positive, "the amount must be above 0. Correct it")
         self.refuse(name, (values < 0) | (values > LARGEST), "the amount is negative or absurd. Correct it")
         if default is None:

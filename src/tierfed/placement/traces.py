@@ -7,12 +7,12 @@ import shutil
 import tarfile
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
@@ -23,10 +23,10 @@ from tierfed.data.sources import MAX_BYTES, kind_of, open_bytes, reading
 from tierfed.data.words import listing
 from tierfed.placement import alibaba, bitbrains
 from tierfed.placement.options import ReplayOptions
-from tierfed.placement.records import Hosts, Tasks
+from tierfed.placement.records import Hosts, Location, Tasks
 from tierfed.placement.tables import read_hosts, read_tasks
 
-Location = str | os.PathLike[str]
+T = TypeVar("T")
 _MOST_FILES = 100_000
 _MOST_RATIO = 1000  # Of an archive's contents to its own size.
 _TABLES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".jsonl", ".ndjson", ".json", ".xlsx", ".xls", ".ods")
@@ -41,9 +41,15 @@ class Trace:
     record: Tasks | bitbrains.Machines
     published: bool  # Such a trace is far too idle, on its own hosts and clock, for placement to matter.
     notices: list[str] = field(default_factory=list)
-    last_rows: dict[Any, Any] = field(
-        default_factory=dict
-    )  # Spares replaying it for each run that learns from it.
+    _kept: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+
+    def remembered(self, what: str, key: Any, make: Callable[[], T]) -> T:
+        """Keeps the last result of each kind, so that trying another model does not replay everything again."""
+        key = key, self.hosts.overcommit
+        if what not in self._kept or self._kept[what][0] != key:
+            self._kept[what] = key, make()
+        found: T = self._kept[what][1]
+        return found
 
     @cached_property
     def digest(self) -> str:
@@ -171,7 +177,8 @@ def _assembled(name: str, found: dict[str | None, list[Path]], options: ReadOpti
         files = [file for file in found[role] if file.name in usual] or found[role]
         if len(files) > 1:
             raise InputError(
-                f"{path} has several tables of {role}: {listing(map(str, files))}. Give one trace."
+                f"{path} has several tables of {role}: {listing(map(str, files))}. Name one history's "
+                "folder or, to train, each centre's."
             )
         return files[0]
 
