@@ -15,6 +15,7 @@ from tierfed.core.events import Listener, Notice
 from tierfed.core.job import Job, read_toml, validated
 from tierfed.core.policy import Policy
 from tierfed.core.runs import RunFolder
+from tierfed.core.spans import seconds_in
 from tierfed.core.watch_options import WATCHING
 from tierfed.report.progress import log_notices
 
@@ -97,11 +98,11 @@ class Federation:
         Accepted versions are runs in `out`, and `out/current` is the one in use. It returns when a privacy budget
         runs out, there are `versions`, or `stop` is set. The same call then goes on from there.
         """
-        from tierfed.deploy.jobs.standing import Orders, StandingJob, seconds_in
+        from tierfed.deploy.jobs.standing import Orders, StandingJob
 
         job, sample, given = _for_the_field(sample, options | {"loss": loss}, on_event)
         model = given.get("model")
-        orders = Orders(job, sample, schema, model, loss, seconds_in(every), versions, total_epsilon)
+        orders = Orders(job, sample, schema, model, loss, seconds_in(every, "every"), versions, total_epsilon)
 
         def save(id: str, run: Path) -> dict[str, Any]:
             return self.fetch(id, out=run, model=model).summary

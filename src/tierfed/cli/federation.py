@@ -1,7 +1,6 @@
 """Commands that make and run a federation."""
 
 import contextlib
-import re
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
@@ -10,9 +9,8 @@ import click
 
 from tierfed.cli.logs import LOGS
 from tierfed.core.errors import InputError
+from tierfed.core.spans import seconds_in
 from tierfed.report.wording import printable
-
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 FEDERATION = click.option(
     "--federation",
@@ -119,10 +117,9 @@ def invite(edge: bool, name: str | None, count: int, expires: str, federation: s
     from tierfed.deploy.members.operator import Operator
     from tierfed.protocol.credentials import Code
 
-    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhd])", expires)):
-        raise InputError(f"--expires {expires!r} is not a length of time. Write it as 30m, 12h or 7d.")
+    seconds = seconds_in(expires, "--expires", needs_unit=True)
     with Operator(federation) as operator:
-        codes = operator.invite(edge=edge, name=name, count=count, expires=float(match[1]) * _UNITS[match[2]])
+        codes = operator.invite(edge=edge, name=name, count=count, expires=seconds)
     click.echo("\n".join(codes))
     command = "tierfed edge CODE" if edge else "tierfed device CODE DATA"
     click.echo(f"A code works once, within {expires}. Send it privately. The site runs: {command}", err=True)

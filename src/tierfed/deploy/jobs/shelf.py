@@ -113,7 +113,7 @@ class StoredJob:
         return Offer.parse(SignedOffer.parse(signed).offer), Brief.parse(brief)
 
     def current(self) -> bool:
-        return version_of(self._store, self.id) == self.version
+        return bool(version_of(self._store, self.id) == self.version)
 
     def read_results(self, *, again: bool = True) -> None:
         if self.course.task and not (again and self._store.alone):

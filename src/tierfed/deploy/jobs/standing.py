@@ -60,16 +60,6 @@ class Orders:
     total_epsilon: float | None
 
 
-def seconds_in(span: float | str) -> float:
-    """
-    >>> seconds_in("1.5h"), seconds_in(20)
-    (5400.0, 20.0)
-    """
-    if not (parts := re.fullmatch(r"([0-9]{1,8}(?:\.[0-9]+)?) ?([smhd]?)", str(span))):
-        raise InputError(f"Bad every {span!r:.80}: give seconds, or a time such as 90s, 15m, 6h or 1d.")
-    return min(float(parts[1]) * {"m": 60, "h": 3600, "d": 86_400}.get(parts[2], 1), threading.TIMEOUT_MAX)
-
-
 class _Stopped(Exception):
     pass
 
