@@ -7,9 +7,9 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: .venv/installed
 	$(BIN)/tierfed demo
 
-# One thread a process: the tests run side by side, one on each core.
+# One thread a process: the tests run side by side, one more than there are cores, since many wait.
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $$(($$(getconf _NPROCESSORS_ONLN) + 1)) --maxprocesses 8 --dist worksteal $(ARGS)
 
 # Every cell of the manual's table as real processes, of which `test` runs a few.
 cells: .venv/installed-dev

@@ -45,7 +45,7 @@ def test_privacy_gets_a_smaller_model(name, shape):
     [
         ("cnn", (9,), "Use mlp or cnn1d"),
         ("cnn1d", (1, 8, 8), "use cnn"),
-        (lambda: nn.Linear(2, 2), (2,), "works as factory"),
+        (lambda a, b, c: nn.Linear(2, 2), (2,), "works as factory"),
         (lambda shape, outputs: 5, (2,), "must return an nn.Module"),
     ],
 )

@@ -166,10 +166,11 @@ MODELS = {
     "sparse": (lambda: headed(nn.Embedding(9, 4, sparse=True)), 6, None),
     "bag": (lambda: headed(nn.EmbeddingBag(9, 4)), 6, None),
     "checkpointed": (two(lambda m, x: m.b(checkpoint(m.a, x, use_reentrant=False))), (5,), None),
-    "scripted": (lambda: torch.jit.script(mlp(nn.Tanh())), (5,), None),
     "spare weight": (lambda: changed(mlp(), lambda m: setattr(m[1], "spare", m[0].bias)), (5,), "layers"),
     "double": (lambda: mlp(nn.Tanh()).double(), (5,), "layers"),
 }
+if hasattr(torch.jit, "script"):  # Later releases of PyTorch have dropped it.
+    MODELS["scripted"] = (lambda: torch.jit.script(mlp(nn.Tanh())), (5,), None)
 
 
 def build(name):

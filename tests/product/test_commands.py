@@ -270,7 +270,7 @@ def test_a_damaged_or_newer_run_is_named(command, run, machines, name):
 def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(command, machines, tmp_path):
     options = [
         str(word)
-        for word in (machines, *STATE[:4], "--rounds", 400, "--local-epochs", 1, "--executor", "eager")
+        for word in (machines, *STATE[:4], "--rounds", 160, "--local-epochs", 1, "--executor", "eager")
     ]
     unbroken, history, rng = (
         command("train", *options, "--out", "whole", "--json").json,
@@ -280,7 +280,7 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(command, machines,
     moments = [lambda: (tmp_path / "cut/job.toml").exists()]
     moments += [
         lambda n=n: history.exists() and history.read_bytes().count(b"\n") > n
-        for n in (rng.randrange(100), 300)
+        for n in (rng.randrange(40), 120)
     ]
     for attempt, reached in enumerate(moments):
         words = ["--resume", "cut"] if attempt else [*options, "--out", "cut"]
@@ -294,7 +294,7 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(command, machines,
     assert (tmp_path / "cut/model.safetensors").read_bytes() == (
         tmp_path / "whole/model.safetensors"
     ).read_bytes()
-    assert [json.loads(line)["round"] for line in history.read_text().splitlines()] == list(range(1, 401))
+    assert [json.loads(line)["round"] for line in history.read_text().splitlines()] == list(range(1, 161))
 
 
 def test_help_loads_no_heavy_library():

@@ -87,7 +87,7 @@ def test_anomalies_are_scored_and_never_trained_on():
 def test_the_threshold_is_charged_and_withheld_when_it_is_noise(monkeypatch):
     paid, pay = [], guard.Guard.pay
     monkeypatch.setattr(
-        guard.Guard, "pay", lambda self, charge, *a: paid.append(charge) or pay(self, charge, *a)
+        guard.Guard, "pay", lambda self, charge, **k: paid.append(charge) or pay(self, charge, **k)
     )
     result = tierfed.train(pumps(12_000, 0), label="state", epsilon=3, test=pumps(3000, 1), **ANOMALY)
     assert len(paid) == 2 + 1 + 15 + 1  # Scaling, the census, the rounds and the threshold.

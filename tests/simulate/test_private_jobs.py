@@ -65,7 +65,7 @@ def payments(monkeypatch):
 
     def pay(self, charge, devices=None):
         paid.append((charge, devices))
-        real_pay(self, charge, devices)
+        real_pay(self, charge, devices=devices)
 
     monkeypatch.setattr(Guard, "pay", pay)
     return paid

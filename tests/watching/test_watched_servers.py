@@ -76,13 +76,18 @@ def vars_of(stores):
     return {"database": stores.database, "blobs": stores.blobs} if stores else {}
 
 
+def take_part(*arguments, **options):
+    with contextlib.suppress(tierfed.TierfedError):
+        tierfed.device(*arguments, **options)
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """Two edges, and three devices that have finished a private job which a fourth declined."""
     with Site(base := tmp_path_factory.mktemp("watched")) as site, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TIERFED_HOME", str(base / "home"))
         site.north, site.south = site.edge("north", "60,10"), site.edge("south", "40,10")
-        rules = [{}, {}, {}, {"max_epsilon": 0.5}]
+        threads, rules = [], [{}, {}, {}, {"max_epsilon": 0.5}]
         data, names, site.spent = fleet((211, 223, 227, 229)), [HOSTILE, "b", "c", "strict"], []
         for number, (name, position) in enumerate(zip(names, [*NEAR_NORTH, "40.77,10.61"], strict=True)):
             options = {
@@ -93,7 +98,8 @@ def site(tmp_path_factory):
                 **rules[number],
             }
             arguments = site.operator.invite(name=name)[0], data[number]
-            threading.Thread(target=tierfed.device, args=arguments, kwargs=options, daemon=True).start()
+            threads.append(threading.Thread(target=take_part, args=arguments, kwargs=options, daemon=True))
+            threads[-1].start()
         until(lambda: site.scene()["devices"]["present"] == 4)
         site.before = site.scene()
         site.job = tierfed.Federation(site.folder).submit(
@@ -107,6 +113,10 @@ def site(tmp_path_factory):
 
         until(ended)
         yield site
+        site.operator.revoke("strict")  # Nothing else ends a device that takes no job.
+        for thread in threads:
+            thread.join(60)
+            assert not thread.is_alive()
 
 
 def test_the_scene_agrees_with_status_and_holds_no_position_of_a_device(site):

@@ -109,6 +109,8 @@ class Recorder(Mode):
         ]
         flat = [part for item in arguments for part in (item if isinstance(item, list) else [item])]
         from_data = any(isinstance(item, Value) and item.from_data for item in flat)
+        if name == "_assert_async":  # PyTorch's own check of an argument. It gives no value.
+            return func(*args, **kwargs)
         if name in ("_local_scalar_dense", "equal"):
             if from_data:
                 raise UnexportableError("its Python code reads a tensor's value, as `if` and `.item()` do")
