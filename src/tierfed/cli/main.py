@@ -49,7 +49,8 @@ def _plain_output() -> None:
 
 def main() -> None:
     _plain_output()
-    collect_less_often(staying=not _STAYING.isdisjoint(sys.argv[1:3]))
+    if _STAYING.isdisjoint(sys.argv[1:3]):  # In one that stays, old cycles would hold memory.
+        collect_less_often()
     try:
         cli.main(prog_name="tierfed", standalone_mode=False)
     except click.ClickException as error:

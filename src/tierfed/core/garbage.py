@@ -1,6 +1,5 @@
 """Spares Python's cycle collector passes over objects that are made to last."""
 
-import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,11 +17,9 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def collect_less_often(*, staying: bool) -> None:
-    """For a process of our own. PyTorch's import makes so many objects that one full pass takes 0.1 s.
+def collect_less_often() -> None:
+    """For a short-lived process of our own. PyTorch's import makes so many objects that a full pass takes 0.1 s.
 
-    One that is `staying` keeps the usual pace, so that old cycles never hold much of its memory.
+    The passes at exit must stay: without them Triton, which comes with PyTorch on Linux, prints pages about leaks.
     """
-    if not staying:
-        gc.set_threshold(*gc.get_threshold()[:2], 100)
-    atexit.register(gc.freeze)  # Python makes several more passes as it exits.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
