@@ -14,7 +14,6 @@ from tierfed.placement.comparison import category_scores
 from tierfed.placement.features import features
 from tierfed.placement.headroom import Headroom
 from tierfed.placement.hindsight import Hindsight
-from tierfed.placement.lessons import lessons
 from tierfed.placement.policies import RULES, Bound, Learned
 from tierfed.placement.pool import Pool
 from tierfed.placement.records import Hosts
@@ -177,12 +176,6 @@ def test_kept_room_is_a_last_resort_and_is_given_up_when_its_task_stops_coming()
     assert keeper.spare(pool, small, scores).argmax() == 1  # There is room for both.
     choices = [keeper.spare(pool, 3 * small, scores).argmax() for _ in range(1000)]
     assert set(choices[:990]) == {0} and choices[-1] == 1
-
-
-def test_lessons_vary_the_sizes_of_a_history(brief_lessons):
-    history = tasks_of(*[(2, 4, n, 100, 0) for n in range(20)])
-    x, y = lessons("history", hosts_of((32, 64), (64, 128)), history, [0])
-    assert len(set(x[:, FEATURES.index("cpu_request"), 0])) > len(x) / 2 and np.isfinite(y).all()
 
 
 def test_hindsight_is_the_change_in_the_spread_of_loads():

@@ -13,7 +13,7 @@ _CATEGORIES = 4
 _LOAD_ABOVE_POOL, _OF_THE_TASK = 22, slice(8, 16)
 # Disk and network requests. A history may have none, and a weight that is never trained must not be noise.
 _OFTEN_ABSENT = [10, 11, 14, 15]
-_TEMPERATURE = 0.002
+_TEMPERATURE = 0.0003
 _CATEGORY_GAIN = 4  # Lets the small category branch become sure of itself in the few steps that it gets.
 
 
