@@ -54,8 +54,10 @@ def connected(address: str | None) -> Iterator[dict[str, str]]:
             yield {}
     else:
         own = {name: os.environ[name] for name in ("HOME", "USERPROFILE") if name in os.environ}
+        # Ray's sockets lie there, and a socket's path may have only about 100 bytes.
+        short = "/tmp" if os.name == "posix" and len(tempfile.gettempdir()) > 20 else None
         with (
-            tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home,
+            tempfile.TemporaryDirectory(prefix="ray", dir=short, ignore_cleanup_errors=True) as home,
             _local(Path(home)),
         ):
             yield own
