@@ -66,6 +66,10 @@ class Span(NamedTuple):
         return max(round(self.amount * (SECONDS[self.unit] * rate if self.unit else 1)), 1)
 
 
+def option(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 

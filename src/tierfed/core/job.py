@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import tomli_w
-from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import BeforeValidator, ValidationError, ValidationInfo, field_validator
 
-from tierfed.core.data_options import DataOptions, Names, Options
+from tierfed.core.data_options import DataOptions, Names, Options, option
 from tierfed.core.errors import InputError, nearest
 from tierfed.core.other_names import suggestion
 from tierfed.core.plugins import dotted
@@ -42,93 +42,85 @@ Locations = Annotated[
 ]
 
 
-def _option(default: Any, description: str, **limits: Any) -> Any:
-    return Field(default, description=description, **limits)
-
-
 class Job(WatchOptions, SplitOptions, DataOptions):
-    data: Locations = _option((), "Files or folders: one for each device, or one to split.")
-    test: Location | None = _option(None, "Test data, in place of held-out rows.")
-    out: Location | None = _option(None, "The run's folder. An existing run is never overwritten.")
+    data: Locations = option((), "Files or folders: one for each device, or one to split.")
+    test: Location | None = option(None, "Test data, in place of held-out rows.")
+    out: Location | None = option(None, "The run's folder. An existing run is never overwritten.")
 
-    model: str = _option("auto", f"{', '.join(MODELS)}, or package.module:factory.")
-    init_from: Location | None = _option(None, "A run whose model and schema to start from.")
-    method: str = _option("fedavg", f"{', '.join(METHODS)}, or package.module:Class.")
-    edges: int = _option(1, "Edges between the devices and the cloud.", ge=1)
-    devices_per_round: int | None = _option(None, "Devices that train in a round: all.", ge=1)
-    rounds: int | None = _option(None, "Rounds at the cloud.", ge=1, le=10_000_000)
-    edge_rounds: int | None = _option(None, "Rounds at each edge for one at the cloud.", ge=1, le=10_000)
-    local_epochs: float | None = _option(None, "Passes over a device's rows in a turn.", gt=0, le=10_000)
-    batch_size: int | None = _option(None, "Rows in a step.", ge=1, le=2**40)
-    optimizer: Literal["sgd", "adam"] | None = _option(None, "The devices' optimiser; sgd if only lr is set.")
-    lr: float | None = _option(None, "The devices' learning rate.", gt=0)
-    momentum: float | None = _option(None, "Momentum for sgd.", ge=0, lt=1)
-    weight_decay: float | None = _option(None, "Weight decay; decoupled for adam, as in AdamW.", ge=0)
-    schedule: Literal["constant", "cosine"] | None = _option(None, "How lr changes over the rounds.")
-    skew_correction: bool | None = _option(None, "Allow for each device's mix of classes in its loss.")
-    server_lr: float | None = _option(
+    model: str = option("auto", f"{', '.join(MODELS)}, or package.module:factory.")
+    init_from: Location | None = option(None, "A run whose model and schema to start from.")
+    method: str = option("fedavg", f"{', '.join(METHODS)}, or package.module:Class.")
+    edges: int = option(1, "Edges between the devices and the cloud.", ge=1)
+    devices_per_round: int | None = option(None, "Devices that train in a round: all.", ge=1)
+    rounds: int | None = option(None, "Rounds at the cloud.", ge=1, le=10_000_000)
+    edge_rounds: int | None = option(None, "Rounds at each edge for one at the cloud.", ge=1, le=10_000)
+    local_epochs: float | None = option(None, "Passes over a device's rows in a turn.", gt=0, le=10_000)
+    batch_size: int | None = option(None, "Rows in a step.", ge=1, le=2**40)
+    optimizer: Literal["sgd", "adam"] | None = option(None, "The devices' optimiser; sgd if only lr is set.")
+    lr: float | None = option(None, "The devices' learning rate.", gt=0)
+    momentum: float | None = option(None, "Momentum for sgd.", ge=0, lt=1)
+    weight_decay: float | None = option(None, "Weight decay; decoupled for adam, as in AdamW.", ge=0)
+    schedule: Literal["constant", "cosine"] | None = option(None, "How lr changes over the rounds.")
+    skew_correction: bool | None = option(None, "Allow for each device's mix of classes in its loss.")
+    server_lr: float | None = option(
         None, "The cloud's step size: usually 1, and far less for fedadam and fedyogi.", gt=0
     )
-    server_momentum: float | None = _option(None, "The cloud's momentum.", ge=0, lt=1)
-    mu: float = _option(0.01, "fedprox: the pull towards the shared model.", ge=0)
-    buffer_size: int | None = _option(None, "fedbuff: updates in a round: half of those training.", ge=1)
-    personalize_epochs: float = _option(
-        0, "Epochs that each device trains alone at the end.", ge=0, le=10_000
-    )
-    keep: Literal["auto", "last", "best"] | None = _option(
+    server_momentum: float | None = option(None, "The cloud's momentum.", ge=0, lt=1)
+    mu: float = option(0.01, "fedprox: the pull towards the shared model.", ge=0)
+    buffer_size: int | None = option(None, "fedbuff: updates in a round: half of those training.", ge=1)
+    personalize_epochs: float = option(0, "Epochs that each device trains alone at the end.", ge=0, le=10_000)
+    keep: Literal["auto", "last", "best"] | None = option(
         None, "The round to keep; auto: last unless overfit."
     )
-    patience: int | None = _option(None, "Stop after this many rounds with no gain in validation loss.", ge=1)
-    compress: Literal["none", "int8"] = _option("none", "How updates and models travel.")
+    patience: int | None = option(None, "Stop after this many rounds with no gain in validation loss.", ge=1)
+    compress: Literal["none", "int8"] = option("none", "How updates and models travel.")
 
-    aggregation: Literal["auto", "plain", "masked", "paillier"] = _option(
+    aggregation: Literal["auto", "plain", "masked", "paillier"] = option(
         "auto", "How sums hide their parts. auto is masked whenever updates leave the process."
     )
-    min_group: int = _option(3, "The fewest devices in a sum that a server may open.", ge=3, le=16)
-    group_size: int | None = _option(None, "The most devices that mask together: 32.", ge=3, le=MOST_MASKED)
-    key_bits: int = _option(3072, "The size of the Paillier key.", ge=2048, le=8192, multiple_of=256)
-    epsilon: float | None = _option(None, "Train with differential privacy, within this.", ge=0.01, le=1000)
-    delta: float | None = _option(None, "The chance that epsilon fails to hold.", ge=1e-12, le=0.01)
-    privacy_unit: Literal["record", "device"] | None = _option(None, "What epsilon protects: record.")
-    clip: float | None = _option(None, "The L2 bound on one unit's gradient or update.", gt=0)
-    colluders: int = _option(0, "Devices in a group that may tell the server their share of noise.", ge=0)
-    budget: float | None = _option(
+    min_group: int = option(3, "The fewest devices in a sum that a server may open.", ge=3, le=16)
+    group_size: int | None = option(None, "The most devices that mask together: 32.", ge=3, le=MOST_MASKED)
+    key_bits: int = option(3072, "The size of the Paillier key.", ge=2048, le=8192, multiple_of=256)
+    epsilon: float | None = option(None, "Train with differential privacy, within this.", ge=0.01, le=1000)
+    delta: float | None = option(None, "The chance that epsilon fails to hold.", ge=1e-12, le=0.01)
+    privacy_unit: Literal["record", "device"] | None = option(None, "What epsilon protects: record.")
+    clip: float | None = option(None, "The L2 bound on one unit's gradient or update.", gt=0)
+    colluders: int = option(0, "Devices in a group that may tell the server their share of noise.", ge=0)
+    budget: float | None = option(
         None, "The epsilon that this data may spend over all jobs. Remembered.", gt=0
     )
-    robust: Literal["none", "norm", "median", "trimmed", "krum"] = _option("none", "A rule against liars.")
-    robust_over: Literal["devices", "groups"] = _option(
+    robust: Literal["none", "norm", "median", "trimmed", "krum"] = option("none", "A rule against liars.")
+    robust_over: Literal["devices", "groups"] = option(
         "devices", "What the rule compares; groups under masks."
     )
-    robust_share: float = _option(0.25, "The share of liars that the rule should withstand.", gt=0, lt=0.5)
-    norm_bound: float | None = _option(None, "The bound for the norm rule; from the median norm.", gt=0)
-    trust: Names = _option((), "Devices never to isolate. With resume, it lets isolated ones back in.")
+    robust_share: float = option(0.25, "The share of liars that the rule should withstand.", gt=0, lt=0.5)
+    norm_bound: float | None = option(None, "The bound for the norm rule; from the median norm.", gt=0)
+    trust: Names = option((), "Devices never to isolate. With resume, it lets isolated ones back in.")
 
-    deadline: float | None = _option(
+    deadline: float | None = option(
         None, "Seconds that an edge waits for updates; simulated ones in one process.", gt=0
     )
-    interval: float | None = _option(
+    interval: float | None = option(
         None, "Over a network: seconds from the start of one round to that of the next.", gt=0, le=366 * 86400
     )
-    quorum: float = _option(
-        0, "The share of invited devices that a turn needs in order to count.", ge=0, le=1
-    )
-    drop_rate: float = _option(0, "Simulate: the chance that a device fails in a turn.", ge=0, lt=1)
-    slow_share: float = _option(0, "Simulate: the share of devices that are slow.", ge=0, le=1)
-    slow_factor: float = _option(10, "Simulate: how many times slower they are.", ge=1)
-    liar_share: float = _option(
+    quorum: float = option(0, "The share of invited devices that a turn needs in order to count.", ge=0, le=1)
+    drop_rate: float = option(0, "Simulate: the chance that a device fails in a turn.", ge=0, lt=1)
+    slow_share: float = option(0, "Simulate: the share of devices that are slow.", ge=0, le=1)
+    slow_factor: float = option(10, "Simulate: how many times slower they are.", ge=1)
+    liar_share: float = option(
         0, "Simulate: the share of devices that send -10 times their update.", ge=0, lt=1
     )
 
-    churn: float = _option(
+    churn: float = option(
         0, "Simulate: the share of devices that join late, leave early or move.", ge=0, le=1
     )
 
-    engine: Literal["local", "processes", "ray", "field"] = _option(
+    engine: Literal["local", "processes", "ray", "field"] = option(
         "local", "processes is a real federation on loopback; field is what submit uses."
     )
-    ray_address: str | None = _option(None, "ray: the cluster to join, in place of starting a local one.")
-    executor: Literal["auto", "eager", "cohort"] = _option("auto", "One device at a time, or all at once.")
-    accelerator: Literal["auto", "cpu", "cuda"] = _option("auto", "auto is CUDA when present.")
+    ray_address: str | None = option(None, "ray: the cluster to join, in place of starting a local one.")
+    executor: Literal["auto", "eager", "cohort"] = option("auto", "One device at a time, or all at once.")
+    accelerator: Literal["auto", "cpu", "cuda"] = option("auto", "auto is CUDA when present.")
 
     @field_validator("model", "method")
     @classmethod

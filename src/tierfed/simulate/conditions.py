@@ -17,6 +17,12 @@ def _marked(job: Job, purpose: Purpose, share: float, devices: int) -> Flags:
     return marked
 
 
+def rows_in_a_turn(job: Job, sizes: Ids) -> Floats:
+    assert job.local_epochs
+    # Under privacy, when an update arrives must not tell how many rows are behind it.
+    return np.full(len(sizes), 1000.0) if job.unit else sizes * job.local_epochs
+
+
 class Conditions:
     def __init__(self, job: Job, rows_a_turn: Floats) -> None:
         self._job = job

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tierfed.core.arrays import Floats
 from tierfed.core.errors import InputError
 from tierfed.core.job import Job
 from tierfed.core.methods import Method, method_class
 from tierfed.core.metrics import Classes
 from tierfed.core.split_options import SPLIT_METHODS
 from tierfed.core.work import Executor
-from tierfed.data.fleet import Fleet, Shards
+from tierfed.data.fleet import Fleet
 from tierfed.data.load import Loaded
 from tierfed.data.schema import Schema
 from tierfed.learn.executors import choose_executor
@@ -27,7 +26,7 @@ from tierfed.protocol.agreement import Agreement, Terms, census_tally
 from tierfed.protocol.defence import Defence
 from tierfed.protocol.tiers import Layout
 from tierfed.simulate.channel import Channel
-from tierfed.simulate.conditions import Conditions
+from tierfed.simulate.conditions import Conditions, rows_in_a_turn
 from tierfed.simulate.devices import Devices
 from tierfed.simulate.examiner import Examiner
 from tierfed.simulate.federation import Federation
@@ -186,7 +185,7 @@ def _trainer(
         channel = channel.for_pooled()
     # Under privacy a device's row count is secret. DP-SGD's public divisor weighs it by its rows anyway.
     weights = np.ones(len(shards)) if job.unit else shards.sizes.astype(np.float64)
-    conditions = Conditions(job, _rows_a_turn(job, shards))
+    conditions = Conditions(job, rows_in_a_turn(job, shards.sizes))
     devices = Devices(
         executor,
         method,
@@ -196,9 +195,3 @@ def _trainer(
         channel.traffic,
     )
     return Federation(job, network.read(), devices, channel, defence)
-
-
-def _rows_a_turn(job: Job, shards: Shards) -> Floats:
-    assert job.local_epochs
-    # Under privacy, when an update arrives must not tell how many rows are behind it.
-    return np.full(len(shards), 1000.0) if job.unit else shards.sizes * job.local_epochs

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, field_validator
 
-from tierfed.core.data_options import Names, Options, listed
+from tierfed.core.data_options import Names, Options, listed, option
 from tierfed.core.errors import InputError
 from tierfed.core.job import read_toml, validated
 from tierfed.core.watch_options import Location
@@ -27,26 +27,22 @@ Named = Annotated[
 ]
 
 
-def _option(default: Any, description: str, **limits: Any) -> Any:
-    return Field(default, description=description, **limits)
-
-
 class Layout(Options):
     """How readings become rows. A store remembers it."""
 
-    every: float | None = _option(
+    every: float | None = option(
         None, "Seconds in a row's window: none, for a row at each reading's time.", ge=1e-4, le=_YEAR
     )
-    summaries: Annotated[tuple[Summary, ...], BeforeValidator(listed)] = _option(
+    summaries: Annotated[tuple[Summary, ...], BeforeValidator(listed)] = option(
         (), "What a row says of each number in its window: last, mean, min, max, std, rms, count; last."
     )
-    hold: float = _option(60, "Seconds for which a value stands until the next reading.", ge=0, le=_YEAR)
-    block: float | None = _option(
+    hold: float = option(60, "Seconds for which a value stands until the next reading.", ge=0, le=_YEAR)
+    block: float | None = option(
         None, "Seconds of rows that are held out together: 20 windows, or 10.", ge=1e-4, le=_YEAR
     )
-    label: str | None = _option(None, "The column whose readings are labels for a time or a span.")
-    unlabelled: str | None = _option(None, "The label of rows that get none within label_wait.")
-    label_wait: float = _option(3600, "Seconds that a label may take to arrive.", ge=0, le=_YEAR)
+    label: str | None = option(None, "The column whose readings are labels for a time or a span.")
+    unlabelled: str | None = option(None, "The label of rows that get none within label_wait.")
+    label_wait: float = option(3600, "Seconds that a label may take to arrive.", ge=0, le=_YEAR)
 
     @property
     def step(self) -> int:
@@ -71,45 +67,45 @@ class Address(NamedTuple):
 
 
 class Settings(Layout):
-    store: Location = _option("readings.db", "The file that keeps the readings.")
-    max_size: float = _option(1024, "The store's bound in MiB. The oldest readings go first.", ge=1, le=2**20)
-    late: float = _option(60, "Seconds behind the newest from which a reading is late.", gt=0, le=_YEAR)
-    unencrypted: Annotated[tuple[Literal["mqtt", "opcua"], ...], BeforeValidator(listed)] = _option(
+    store: Location = option("readings.db", "The file that keeps the readings.")
+    max_size: float = option(1024, "The store's bound in MiB. The oldest readings go first.", ge=1, le=2**20)
+    late: float = option(60, "Seconds behind the newest from which a reading is late.", gt=0, le=_YEAR)
+    unencrypted: Annotated[tuple[Literal["mqtt", "opcua"], ...], BeforeValidator(listed)] = option(
         (), "Connections that may go without encryption: mqtt, opcua."
     )
 
-    mqtt: str | None = _option(None, "The broker, as mqtts://HOST:PORT.")
-    topics: Named = _option((), "Topics to read, such as plant/{machine}/{column} or NAME=TOPIC.")
-    time_keys: Names = _option((), "The keys that hold a message's time: time, timestamp, ts.")
-    timezone: str = _option("UTC", "The zone of messages' times that state none.")
-    mqtt_user: str | None = _option(None, "The user's name at the broker.")
-    mqtt_password_file: Location | None = _option(None, "Or set TIERFED_MQTT_PASSWORD.")
-    mqtt_ca: Location | None = _option(None, "The authority that signed the broker: the system's.")
-    mqtt_cert: Location | None = _option(None, "This client's certificate.")
-    mqtt_key: Location | None = _option(None, "Its private key.")
-    mqtt_version: Literal["5", "3.1.1"] = _option("5", "The protocol's version.")
+    mqtt: str | None = option(None, "The broker, as mqtts://HOST:PORT.")
+    topics: Named = option((), "Topics to read, such as plant/{machine}/{column} or NAME=TOPIC.")
+    time_keys: Names = option((), "The keys that hold a message's time: time, timestamp, ts.")
+    timezone: str = option("UTC", "The zone of messages' times that state none.")
+    mqtt_user: str | None = option(None, "The user's name at the broker.")
+    mqtt_password_file: Location | None = option(None, "Or set TIERFED_MQTT_PASSWORD.")
+    mqtt_ca: Location | None = option(None, "The authority that signed the broker: the system's.")
+    mqtt_cert: Location | None = option(None, "This client's certificate.")
+    mqtt_key: Location | None = option(None, "Its private key.")
+    mqtt_version: Literal["5", "3.1.1"] = option("5", "The protocol's version.")
 
-    opcua: str | None = _option(None, "The server, as opc.tcp://HOST:PORT/PATH.")
-    nodes: Named = _option((), "Variables to read, as COLUMN=NODE or MACHINE/COLUMN=NODE.")
-    opcua_interval: float = _option(0.1, "Seconds between the server's samples.", ge=0.001, le=3600)
-    opcua_user: str | None = _option(None, "The user's name at the server.")
-    opcua_password_file: Location | None = _option(None, "Or set TIERFED_OPCUA_PASSWORD.")
-    opcua_server_cert: Location | None = _option(None, "The server's certificate. No other is trusted.")
-    opcua_cert: Location | None = _option(None, "This client's certificate: one made beside the store.")
-    opcua_key: Location | None = _option(None, "Its private key.")
-    opcua_policy: Literal["Basic256Sha256", "Aes128Sha256RsaOaep", "Aes256Sha256RsaPss"] = _option(
+    opcua: str | None = option(None, "The server, as opc.tcp://HOST:PORT/PATH.")
+    nodes: Named = option((), "Variables to read, as COLUMN=NODE or MACHINE/COLUMN=NODE.")
+    opcua_interval: float = option(0.1, "Seconds between the server's samples.", ge=0.001, le=3600)
+    opcua_user: str | None = option(None, "The user's name at the server.")
+    opcua_password_file: Location | None = option(None, "Or set TIERFED_OPCUA_PASSWORD.")
+    opcua_server_cert: Location | None = option(None, "The server's certificate. No other is trusted.")
+    opcua_cert: Location | None = option(None, "This client's certificate: one made beside the store.")
+    opcua_key: Location | None = option(None, "Its private key.")
+    opcua_policy: Literal["Basic256Sha256", "Aes128Sha256RsaOaep", "Aes256Sha256RsaPss"] = option(
         "Basic256Sha256", "The security policy. Messages are signed and encrypted."
     )
 
-    predict: Location | None = _option(None, "A device's --home. Its model scores each new reading.")
-    standing: str | None = _option(None, "The standing job whose model to use: the one that began last.")
-    publish: str = _option(
+    predict: Location | None = option(None, "A device's --home. Its model scores each new reading.")
+    standing: str | None = option(None, "The standing job whose model to use: the one that began last.")
+    publish: str = option(
         "tierfed", "The topic under which predictions and alarms go.", pattern=r"^[^+#\x00]+$"
     )
-    alarm: Names = _option((), "Predictions that raise the alarm: an anomaly, or the rarer of two classes.")
-    alarm_above: float | None = _option(None, "A predicted number above this raises the alarm.")
-    alarm_below: float | None = _option(None, "So does one below this.")
-    alarm_after: int = _option(3, "Predictions in a row that raise or clear the alarm.", ge=1)
+    alarm: Names = option((), "Predictions that raise the alarm: an anomaly, or the rarer of two classes.")
+    alarm_above: float | None = option(None, "A predicted number above this raises the alarm.")
+    alarm_below: float | None = option(None, "So does one below this.")
+    alarm_after: int = option(3, "Predictions in a row that raise or clear the alarm.", ge=1)
 
     @field_validator("timezone")
     @classmethod

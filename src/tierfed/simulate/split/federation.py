@@ -18,7 +18,7 @@ from tierfed.learn.setting import Setting, threads
 from tierfed.protocol.journal import Facts
 from tierfed.protocol.tiers import EdgeRound, Layout, cloud_step, device_uploads, learning_rate, usable
 from tierfed.simulate.channel import Channel
-from tierfed.simulate.conditions import Conditions
+from tierfed.simulate.conditions import Conditions, rows_in_a_turn
 from tierfed.simulate.federation import State
 from tierfed.simulate.pacing import Synchronous
 from tierfed.simulate.split.splitting import Splitting
@@ -35,13 +35,11 @@ class SplitFederation:
         self, splitting: Splitting, setting: Setting, method: Method, whole: Executor, channel: Channel
     ) -> None:
         job = self._job = method.job
-        assert job.local_epochs
         self._splitting, self._setting, self._method = splitting, setting, method
         self._whole, self._channel, self._traffic = whole, channel, channel.traffic
         network, cutter = setting.network, splitting.cutter
         self._layout = Layout.of(method, network.trainable, network.size)
-        # Under privacy, when an update arrives must not tell how many rows are behind it.
-        rows = np.full(len(setting.shards), 1000.0) if job.unit else setting.shards.sizes * job.local_epochs
+        rows = rows_in_a_turn(job, setting.shards.sizes)
         self._world = Conditions(job, rows)
         cuts, self._world.seconds = simulated_cuts(
             job, splitting.offered, cutter.uncut, rows, channel.eligible
