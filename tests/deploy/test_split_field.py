@@ -218,7 +218,9 @@ def test_real_processes_that_are_killed_in_a_turn_still_train_the_same_model(tmp
         while len(killed) < 2 and not done.wait(0.01):
             with contextlib.suppress(psutil.Error):
                 started = set(psutil.Process().children()) - before
-                members = sorted((p for p in started if "member" in p.cmdline()[-1]), key=lambda p: p.pid)
+                members = sorted(
+                    (p for p in started if "member" in "".join(p.cmdline()[-1:])), key=lambda p: p.pid
+                )
                 if len(members) == 4 and members[0].children() and members[-1].children():
                     killed.extend(member.kill() for member in (members[0], members[-1]))
 
